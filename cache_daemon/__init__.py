@@ -1,0 +1,1 @@
+"""Internal: the daemon that owns the pool and leases its slots."""

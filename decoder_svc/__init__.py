@@ -1,0 +1,1 @@
+"""Internal: the service that turns slots into tokens, in one continuous batch."""

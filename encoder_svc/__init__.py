@@ -1,0 +1,1 @@
+"""Internal: the service that turns windows into cross-attention keys and values."""

@@ -1,0 +1,1 @@
+"""Internal: what the encoder and the decoder both need."""

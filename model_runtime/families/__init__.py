@@ -1,0 +1,14 @@
+"""The model families, by the `model_type` of their config.json."""
+
+from collections.abc import Callable
+
+from tokenizers import Tokenizer
+
+from model_runtime.families import blip, whisper
+from model_runtime.folder import Folder
+from model_runtime.spec import ModelSpec
+
+SPEC_READERS: dict[str, Callable[[Folder, Tokenizer], ModelSpec]] = {
+    "whisper": whisper.read_spec,
+    "blip": blip.read_spec,
+}

@@ -1,0 +1,102 @@
+"""Whisper's shapes and special tokens."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from model_runtime.folder import Folder
+from model_runtime.spec import ModelSpec, Stack, Timestamps
+
+SAMPLE_RATE = 16_000
+HOP = 160  # samples for each log-mel frame
+WINDOW_SAMPLES = 30 * SAMPLE_RATE
+SAMPLES_PER_POSITION = 2 * HOP  # of the encoder; also the step between timestamp tokens
+SECONDS_PER_POSITION = SAMPLES_PER_POSITION / SAMPLE_RATE
+_MULTILINGUAL_VOCAB = 51_865
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhisperSpec(ModelSpec):
+    family = "whisper"
+    kind = "speech"
+
+    timestamps: Timestamps
+    mel_bins: int
+    # Token by code, such as "en". Empty for an English-only model, whose prompt names neither a
+    # language nor a task.
+    languages: dict[str, int]
+    transcribe_token: int
+    translate_token: int
+    previous_token: int  # <|startofprev|>
+    no_speech_token: int
+
+
+def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
+    config = folder.json("config.json")
+    generation = folder.json("generation_config.json") or config
+    if config.get("activation_function", "gelu") != "gelu":
+        raise folder.error("only the activation function gelu is supported")
+
+    def token(name: str) -> int:
+        found: int | None = tokenizer.token_to_id(f"<|{name}|>")
+        if found is None:
+            raise folder.error(f"its tokenizer lacks the token <|{name}|>")
+        return found
+
+    decoder = _stack(config, "decoder")
+    multilingual = generation.get("is_multilingual", config["vocab_size"] >= _MULTILINGUAL_VOCAB)
+    no_timestamps = token("notimestamps")
+    return WhisperSpec(
+        encoder=_stack(config, "encoder"),
+        decoder=decoder,
+        vocab=config["vocab_size"],
+        max_tokens=config["max_target_positions"],
+        window_positions=config["max_source_positions"],
+        start_token=token("startoftranscript"),
+        stop_token=token("endoftext"),
+        suppressed_tokens=tuple(generation.get("suppress_tokens") or ()),
+        suppressed_first_tokens=tuple(generation.get("begin_suppress_tokens") or ()),
+        timestamps=Timestamps(
+            first=no_timestamps + 1,
+            off=no_timestamps,
+            max_initial=generation.get("max_initial_timestamp_index") or 50,
+        ),
+        alignment_heads=_alignment_heads(generation, decoder),
+        mel_bins=config["num_mel_bins"],
+        languages=_languages(tokenizer) if multilingual else {},
+        transcribe_token=token("transcribe"),
+        translate_token=token("translate"),
+        previous_token=token("startofprev"),
+        # Named <|nocaptions|> or <|nospeech|>, by the checkpoint's age.
+        no_speech_token=no_timestamps - 1,
+    )
+
+
+def _stack(config: dict[str, Any], half: str) -> Stack:
+    return Stack(
+        layers=config[f"{half}_layers"],
+        width=config["d_model"],
+        heads=config[f"{half}_attention_heads"],
+        hidden=config[f"{half}_ffn_dim"],
+        norm_eps=1e-5,
+    )
+
+
+def _languages(tokenizer: Tokenizer) -> dict[str, int]:
+    added = sorted(tokenizer.get_added_tokens_decoder().items())
+    return {
+        match[1]: token
+        for token, text in added
+        if (match := re.fullmatch(r"<\|([a-z]{2,3})\|>", text.content))
+    }
+
+
+def _alignment_heads(generation: dict[str, Any], decoder: Stack) -> tuple[tuple[int, int], ...]:
+    named = tuple((layer, head) for layer, head in generation.get("alignment_heads") or ())
+    if named and all(layer < decoder.layers and head < decoder.heads for layer, head in named):
+        return named
+    # A distilled model often keeps its teacher's list, which says nothing about its own heads.
+    upper_half = range(decoder.layers // 2, decoder.layers)
+    return tuple((layer, head) for layer in upper_half for head in range(decoder.heads))

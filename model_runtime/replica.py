@@ -1,0 +1,26 @@
+"""What the three services of a replica are told at start."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DeviceChoice = Literal["auto", "cpu", "cuda"]
+PrecisionChoice = Literal["auto", "float32", "float16", "bfloat16", "int8"]
+
+
+@dataclass(frozen=True)
+class ReplicaConfig:
+    name: str  # of the model, as it is served
+    source: str  # a hub name or a folder
+    device: DeviceChoice = "auto"
+    precision: PrecisionChoice = "auto"
+    # Cross and self slots. None: sized from free memory.
+    slots: int | None = None
+    self_slots: int | None = None
+    # The part of the device's memory that this replica may plan with.
+    memory_share: float = 1.0
+    # False: the step runs uncompiled, which starts sooner.
+    compile: bool = True
+    # None: on where `precision` is "auto" on a CPU and the model's size is known to bear it.
+    cached_tail: bool | None = None
+    # For tensor work, in the encoder and in the decoder. None: every core that we may use.
+    threads: int | None = None

@@ -1,0 +1,1 @@
+"""The gRPC interfaces: `v1` is public, `internal` is not."""

@@ -1,0 +1,62 @@
+"""Internal: servers and channels for calls between the services, closed by a shared token."""
+
+import asyncio
+import hmac
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+_TOKEN_HEADER = "slotstream-token"
+# A window is 1.9 MB of samples, and a large model's image somewhat less.
+_OPTIONS = [("grpc.max_receive_message_length", 16 << 20), ("grpc.enable_http_proxy", 0)]
+
+
+def token_metadata(token: str) -> tuple[tuple[str, str], ...]:
+    """What every internal call passes as `metadata`."""
+    return ((_TOKEN_HEADER, token),)
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, options=_OPTIONS)
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):  # type: ignore[type-arg]
+    def __init__(self, token: str) -> None:
+        self._token = token.encode()
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        offered = str(dict(details.invocation_metadata).get(_TOKEN_HEADER, ""))
+        if hmac.compare_digest(offered.encode(), self._token):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(_: object, context: Any) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "this port is internal to Slotstream")
+
+
+@dataclass(frozen=True)
+class RunningService:
+    """A service that is warm and listening."""
+
+    address: str
+    # Gets the cause if the service can no longer work. Its process must then be replaced.
+    broken: asyncio.Future[str]
+    stop: Callable[[], Awaitable[None]]
+
+
+async def listen(
+    register: Callable[[grpc.aio.Server], None], host: str, token: str
+) -> tuple[grpc.aio.Server, str]:
+    """Starts a server on a free port of `host`, and returns it with its address."""
+    server = grpc.aio.server(
+        interceptors=[_TokenCheck(token)], options=[*_OPTIONS, ("grpc.so_reuseport", 0)]
+    )
+    register(server)
+    port = server.add_insecure_port(f"{host}:0")
+    await server.start()
+    return server, f"{host}:{port}"

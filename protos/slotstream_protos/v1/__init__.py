@@ -1,0 +1,1 @@
+"""Package `slotstream.v1`: the public interface."""

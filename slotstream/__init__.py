@@ -1,0 +1,1 @@
+"""Streams Whisper transcripts and BLIP captions over gRPC."""

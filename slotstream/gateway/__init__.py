@@ -1,0 +1,1 @@
+"""Internal: admits requests, reads their media, and turns tokens into text."""
