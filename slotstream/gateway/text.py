@@ -1,0 +1,49 @@
+"""Turns tokens into text as they arrive, never cutting a character in two."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Whole characters, with the tokens that spell them."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[float]
+
+
+class TextStream:
+    """The text of one sequence. `context` is tokens that come before it and are not sent."""
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._stream = DecodeStream(ids=list(context), skip_special_tokens=True)
+        self._tokens: list[int] = []
+        self._logprobs: list[float] = []
+
+    def add(self, tokens: Sequence[int], logprobs: Sequence[float]) -> Piece | None:
+        """What these tokens complete. Tokens that leave a character open wait for the next call."""
+        text, whole = "", 0
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            self._tokens.append(token)
+            self._logprobs.append(logprob)
+            if chunk := self._stream.step(self._tokenizer, token):
+                text += chunk
+                whole = len(self._tokens)
+        if not whole:
+            return None
+        piece = Piece(text.replace(_BROKEN, ""), self._tokens[:whole], self._logprobs[:whole])
+        del self._tokens[:whole], self._logprobs[:whole]
+        return piece
+
+
+def decode_text(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
+    """The text of finished tokens, without bytes that the model never made into a character."""
+    text: str = tokenizer.decode(list(tokens), skip_special_tokens=True)
+    return text.replace(_BROKEN, "")
