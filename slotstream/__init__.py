@@ -1,1 +1,40 @@
 """Streams Whisper transcripts and BLIP captions over gRPC."""
+
+from slotstream.client.asynchronous import AsyncClient
+from slotstream.client.blocking import Client
+from slotstream.client.reports import Eviction, Model, RunningRequest, Slot, Stats
+from slotstream.client.results import (
+    Caption,
+    Done,
+    Event,
+    Retract,
+    Segment,
+    Started,
+    TextDelta,
+    Transcript,
+    Word,
+)
+from slotstream.errors import SlotstreamError
+from slotstream.subtitles import to_srt, to_vtt
+
+__all__ = [
+    "AsyncClient",
+    "Caption",
+    "Client",
+    "Done",
+    "Event",
+    "Eviction",
+    "Model",
+    "Retract",
+    "RunningRequest",
+    "Segment",
+    "Slot",
+    "SlotstreamError",
+    "Started",
+    "Stats",
+    "TextDelta",
+    "Transcript",
+    "Word",
+    "to_srt",
+    "to_vtt",
+]

@@ -1,0 +1,1 @@
+"""Internal: the Python clients. Their public names are exported by `slotstream`."""

@@ -1,0 +1,142 @@
+"""The channel to a server, and the calls that both clients make on it."""
+
+import os
+import re
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from slotstream.client import uploads
+from slotstream.client.messages import read_event
+from slotstream.client.options import caption_options, live_mode, transcribe_options
+from slotstream.client.results import Event
+from slotstream.errors import SlotstreamError, invalid
+from slotstream_protos.v1.admin_pb2_grpc import AdminStub
+from slotstream_protos.v1.models_pb2_grpc import ModelsStub
+from slotstream_protos.v1.speech_pb2_grpc import SpeechStub
+from slotstream_protos.v1.vision_pb2_grpc import VisionStub
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+Tls = bool | str | os.PathLike[str]
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
+# gRPC gives UNAVAILABLE for these as it does for a server's own refusal.
+_NO_CONNECTION = re.compile(r"failed to connect to all addresses|errors resolving|DNS resolution")
+
+
+class Unreachable(SlotstreamError):
+    """Nothing answered, as opposed to a server that said it was unavailable."""
+
+
+class Connection:
+    def __init__(self, address: str, api_key: str | None, tls: Tls, timeout: float | None) -> None:
+        key = (api_key or "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise invalid("an API key holds only printable ASCII characters")
+        self._address = address
+        self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
+        self._timeout = timeout
+        self._channel = _open_channel(address, tls)
+        self._speech = SpeechStub(self._channel)
+        self._vision = VisionStub(self._channel)
+        self.models = ModelsStub(self._channel)
+        self.admin = AdminStub(self._channel)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def ask(
+        self, method: "grpc.UnaryUnaryMultiCallable[Request, Response]", request: Request
+    ) -> Response:
+        try:
+            return method(request, metadata=self._metadata, timeout=self._timeout)
+        except grpc.RpcError as error:
+            raise _translate(error, self._address) from None
+
+    def transcribe(self, audio: uploads.Media, options: Mapping[str, Any]) -> "Call":
+        messages = uploads.audio_file(audio, transcribe_options(options))
+        return self._start(self._speech.StreamingTranscribe, messages, options)
+
+    def transcribe_live(
+        self,
+        chunks: Iterable[uploads.Buffer],
+        sample_rate: int,
+        encoding: str,
+        options: Mapping[str, Any],
+    ) -> "Call":
+        mode = live_mode(sample_rate, encoding)
+        messages = uploads.live_audio(chunks, mode, transcribe_options(options))
+        return self._start(self._speech.StreamingTranscribe, messages, options)
+
+    def caption(self, image: uploads.Media, options: Mapping[str, Any]) -> "Call":
+        messages = uploads.image_file(image, caption_options(options))
+        return self._start(self._vision.StreamingCaption, messages, options)
+
+    def _start(
+        self, method: Any, messages: Iterator[Message], options: Mapping[str, Any]
+    ) -> "Call":
+        timeout = self._timeout if options.get("timeout") is None else options["timeout"]
+        return Call(method, messages, self._address, metadata=self._metadata, timeout=timeout)
+
+
+class Call:
+    """One running call. gRPC sends its messages from a thread of its own."""
+
+    def __init__(
+        self, method: Any, messages: Iterator[Message], address: str, **arguments: Any
+    ) -> None:
+        self._address = address
+        self._failure: BaseException | None = None
+        self._made = threading.Event()
+        self._responses = method(self._guarded(messages), **arguments)
+        self._made.set()
+
+    def next_event(self) -> Event | None:
+        """Waits for an event. None at the end of a call that succeeded."""
+        try:
+            return next(filter(None, map(read_event, self._responses)), None)
+        except grpc.RpcError as error:
+            raise self._failure or _translate(error, self._address) from None
+
+    def cancel(self) -> None:
+        """Safe from any thread, and after the end."""
+        self._responses.cancel()
+
+    def _guarded(self, messages: Iterator[Message]) -> Iterator[Message]:
+        try:
+            yield from messages
+        except GeneratorExit:
+            raise
+        except BaseException as failure:
+            # Cancel before returning: the end of the messages would pass for a whole upload.
+            self._failure = failure
+            self._made.wait()
+            self.cancel()
+
+
+def _open_channel(address: str, tls: Tls) -> grpc.Channel:
+    options = [
+        # A server that comes back is noticed in a second, not in two minutes.
+        ("grpc.initial_reconnect_backoff_ms", 200),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        ("grpc.enable_http_proxy", int(not _LOOPBACK.fullmatch(address))),
+    ]
+    if tls is False:
+        return grpc.insecure_channel(address, options)
+    roots = None if tls is True else Path(tls).read_bytes()
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(roots), options)
+
+
+def _translate(error: grpc.RpcError, address: str) -> SlotstreamError:
+    code, details = error.code(), error.details() or error.code().name
+    if code is grpc.StatusCode.UNAVAILABLE and _NO_CONNECTION.search(details):
+        cause = re.sub(r"^.*last error: \w+: \S+ ", "", details)
+        return Unreachable(code, f"cannot reach a server at {address}: {cause}")
+    return SlotstreamError(code, details)

@@ -1,0 +1,77 @@
+"""The messages of a streaming call: a config, then the media in chunks.
+
+These are generators, so that files are opened and read by the thread that sends them.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from slotstream_protos.v1 import speech_pb2, vision_pb2
+
+Buffer = bytes | bytearray | memoryview
+Media = str | os.PathLike[str] | Buffer | IO[bytes]
+
+_CHUNK_BYTES = 1 << 20
+
+
+def audio_file(
+    audio: Media, options: speech_pb2.TranscribeOptions
+) -> Iterator[speech_pb2.StreamingTranscribeRequest]:
+    with _opened(audio) as (size, chunks):
+        mode = speech_pb2.FileMode(size_bytes=size)
+        config = speech_pb2.StreamingConfig(options=options, file=mode)
+        yield speech_pb2.StreamingTranscribeRequest(config=config)
+        for chunk in chunks:
+            yield speech_pb2.StreamingTranscribeRequest(chunk=chunk)
+
+
+def live_audio(
+    buffers: Iterable[Buffer], mode: speech_pb2.LiveMode, options: speech_pb2.TranscribeOptions
+) -> Iterator[speech_pb2.StreamingTranscribeRequest]:
+    config = speech_pb2.StreamingConfig(options=options, live=mode)
+    yield speech_pb2.StreamingTranscribeRequest(config=config)
+    for chunk in _chunks(buffers):
+        yield speech_pb2.StreamingTranscribeRequest(chunk=chunk)
+
+
+def image_file(
+    image: Media, options: vision_pb2.CaptionOptions
+) -> Iterator[vision_pb2.StreamingCaptionRequest]:
+    with _opened(image) as (size, chunks):
+        config = vision_pb2.StreamingCaptionConfig(options=options, size_bytes=size)
+        yield vision_pb2.StreamingCaptionRequest(config=config)
+        for chunk in chunks:
+            yield vision_pb2.StreamingCaptionRequest(chunk=chunk)
+
+
+@contextmanager
+def _opened(media: Media) -> Iterator[tuple[int | None, Iterator[bytes]]]:
+    """The size, where it is known, lets a server refuse a file before it is sent."""
+    if isinstance(media, bytes | bytearray | memoryview):
+        yield memoryview(media).nbytes, _chunks([media])
+    elif isinstance(media, str | os.PathLike):
+        with Path(media).open("rb") as file, _opened(file) as content:
+            yield content
+    else:
+        yield _remaining(media), _chunks(iter(partial(media.read, _CHUNK_BYTES), b""))
+
+
+def _remaining(file: IO[bytes]) -> int | None:
+    if not (hasattr(file, "seekable") and file.seekable()):
+        return None
+    start = file.tell()
+    file.seek(0, os.SEEK_END)
+    end = file.tell()
+    file.seek(start)
+    return max(end - start, 0)
+
+
+def _chunks(buffers: Iterable[Buffer]) -> Iterator[bytes]:
+    for buffer in buffers:
+        data = buffer if isinstance(buffer, bytes) else memoryview(buffer).tobytes()
+        for start in range(0, len(data), _CHUNK_BYTES):
+            yield data[start : start + _CHUNK_BYTES]
