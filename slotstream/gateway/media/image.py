@@ -1,0 +1,174 @@
+"""A photograph as a person sees it in a viewer, on white, at the size that a model takes."""
+
+import contextlib
+import io
+import math
+import struct
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+import numpy as np
+import pi_heif
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
+
+from slotstream.errors import SlotstreamError, invalid
+from slotstream.gateway.media.upload import Upload
+
+# Left to itself Pillow tries every format, and for EPS it runs Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "TIFF", "BMP", "ICO", "JPEG2000", "PPM")
+# Up to this size an image is resized in one step, exactly as transformers does it.
+_ORDINARY_PIXELS = 65_000_000
+_STRIP_PIXELS = 4_000_000
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# A small file can unpack to a gigabyte.
+_one_huge_image = threading.Lock()
+
+pi_heif.register_heif_opener()
+# Pillow has these for the whole process only. Like a browser, show what there is of a damaged file.
+ImageFile.LOAD_TRUNCATED_IMAGES = True
+warnings.simplefilter("error", Image.DecompressionBombWarning)
+
+
+def read_image(
+    file: BinaryIO,
+    *,
+    size: int,
+    resample: int,
+    max_pixels: int,
+    warn: Callable[[str], None] = lambda warning: None,
+) -> NDArray[np.uint8]:
+    """Gives RGB [size, size, 3]. Of an animation or a multi-page file, the first picture."""
+    upload = Upload(file)
+    # Pillow's own limit covers pictures that are nested in others, so it stays, but not below ours.
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, max_pixels)
+    try:
+        image = Image.open(upload, formats=_FORMATS)
+        if image.width * image.height > max_pixels:
+            raise _too_large(f"{image.width} x {image.height}", max_pixels)
+        picture, damaged = _decode(image, upload, size)
+        pixels = np.asarray(picture.resize((size, size), resample))
+    except SlotstreamError:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise _too_large("too many", max_pixels) from error
+    except UnidentifiedImageError as error:
+        raise _unreadable(upload) from error
+    except Exception as error:  # Pillow's plugins raise nearly every built-in type on bad data.
+        cause = " ".join(str(error).split())
+        raise invalid(f"cannot read the image: it is damaged or cut short ({cause})") from error
+    if damaged:
+        if (pixels == pixels[0, 0]).all():
+            raise invalid("cannot read the image: it is damaged or cut short, and shows nothing")
+        warn("the image is damaged or cut short; the part that could be read was captioned")
+    return pixels
+
+
+def _decode(image: Image.Image, upload: Upload, size: int) -> tuple[Image.Image, bool]:
+    """The upright RGB picture, and whether part of it is missing."""
+    if image.width * image.height > _ORDINARY_PIXELS:
+        image.draft(None, (4 * size, 4 * size))  # JPEG decodes at as little as an eighth.
+    huge = image.width * image.height > _ORDINARY_PIXELS
+    with _one_huge_image if huge else contextlib.nullcontext():
+        damaged = image.format == "PNG" and not _checksums_hold(upload)
+        if image.format == "HEIF":  # Its plugin would turn a failure into a black picture.
+            image = pi_heif.open_heif(upload.after(0)).to_pillow()
+        upload.read_past_end = False
+        image.load()
+        damaged |= upload.read_past_end
+        turn = _TURNS.get(_orientation(image.info.get("exif", b"")))
+        white = _white_level(image)
+        picture = _shrink(image, white, size) if huge else _flatten(image, white)
+        if picture is not image:
+            image.close()
+    return (picture if turn is None else picture.transpose(turn)), damaged
+
+
+def _checksums_hold(png: Upload) -> bool:
+    try:
+        Image.open(png.after(0), formats=["PNG"]).verify()
+    except (OSError, SyntaxError):
+        return False
+    return True
+
+
+def _orientation(exif: bytes) -> int:
+    """Reads this one tag. Pillow gives up on the rest of a block at the first bad entry."""
+    block = exif.removeprefix(b"Exif\0\0")
+    order = "<" if block.startswith(b"II") else ">"
+    with contextlib.suppress(struct.error):
+        (start,) = struct.unpack_from(f"{order}I", block, 4)
+        (entries,) = struct.unpack_from(f"{order}H", block, start)
+        for offset in range(start + 2, start + 2 + 12 * entries, 12):
+            tag, kind = struct.unpack_from(f"{order}HH", block, offset)
+            if tag == ExifTags.Base.Orientation:
+                width = "I" if kind == 4 else "H"  # TIFF's LONG, or else SHORT
+                return int(struct.unpack_from(order + width, block, offset + 8)[0])
+    return 1
+
+
+def _white_level(image: Image.Image) -> float | None:
+    """The value of white in a grey image of more than 8 bits."""
+    if image.mode[0] not in "IF":
+        return None
+    brightest = max(float(np.nan_to_num(np.asarray(strip)).max()) for strip in _strips(image))
+    # Instruments keep 8 to 12 bits in 16-bit files, which at the full range would be black.
+    levels = (1, 255, 65_535) if image.mode == "F" else (255, 1_023, 4_095, 65_535)
+    return next((level for level in levels if brightest <= level), brightest)
+
+
+def _flatten(image: Image.Image, white: float | None) -> Image.Image:
+    if white is not None:
+        values = np.asarray(image)
+        grey = np.nan_to_num(values * np.float32(255 / white)).clip(0, 255).round()
+        if "transparency" in image.info:
+            grey[values == image.info["transparency"]] = 255
+        return Image.fromarray(grey.astype(np.uint8)).convert("RGB")
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with contextlib.suppress(ImageCms.PyCMSError):  # Viewers, too, ignore a bad profile.
+            screen = ImageCms.createProfile("sRGB")
+            if shown := ImageCms.profileToProfile(
+                image, io.BytesIO(profile), screen, outputMode="RGB"
+            ):
+                return shown
+    if image.has_transparency_data:
+        paper = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _shrink(image: Image.Image, white: float | None, size: int) -> Image.Image:
+    """Flattens a huge image a strip at a time, so that there is never a second copy of it."""
+    across, down = (max(side // (4 * size), 1) for side in image.size)
+    strips = [_flatten(strip, white).reduce((across, down)) for strip in _strips(image, down)]
+    return Image.fromarray(np.concatenate([np.asarray(strip) for strip in strips]))
+
+
+def _strips(image: Image.Image, multiple: int = 1) -> Iterator[Image.Image]:
+    rows = multiple * math.ceil(_STRIP_PIXELS / image.width / multiple)
+    for top in range(0, image.height, rows):
+        yield image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _too_large(pixels: str, max_pixels: int) -> SlotstreamError:
+    return invalid(f"the image has {pixels} pixels; the limit (max_image_pixels) is {max_pixels:,}")
+
+
+def _unreadable(upload: Upload) -> SlotstreamError:
+    kind = upload.kind()
+    if kind == "an image":
+        return invalid("cannot read the image: the file's header is damaged or cut short")
+    return invalid(
+        f"cannot read the image: the file is {kind or 'in no known format'}; "
+        "send JPEG, PNG, WebP, GIF, AVIF, HEIC, TIFF or BMP"
+    )
