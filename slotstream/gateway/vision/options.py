@@ -1,0 +1,67 @@
+"""Checks a caption request's options, and tokenises its prompts."""
+
+import re
+from dataclasses import dataclass
+
+from model_runtime.families.blip import BlipSpec
+from slotstream.errors import invalid
+from slotstream.gateway.decoding import read_rules
+from slotstream.gateway.models import ServedModel
+from slotstream_protos.internal.decoder_pb2 import Phrase, Rules
+from slotstream_protos.v1.vision_pb2 import CaptionOptions
+
+MAX_PROMPTS = 64
+MAX_PROMPT_CHARACTERS = 10_000
+# Several times an ordinary caption, so that only one that repeats itself is cut.
+DEFAULT_NEW_TOKENS = 64
+# BLIP-large begins many captions with a word of its own invention.
+_INVENTED_WORD = re.compile(r"araf\w*", re.IGNORECASE)
+_INVENTED_STEM = "ara"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str  # as it begins the caption
+    tokens: list[int]  # with the start token
+    rules: Rules
+
+
+@dataclass(frozen=True)
+class Options:
+    spec: BlipSpec
+    prompts: list[Prompt]
+    beams: int
+
+
+def read_options(model: ServedModel, options: CaptionOptions) -> Options:
+    assert isinstance(model.spec, BlipSpec)
+    if len(options.prompts) > MAX_PROMPTS:
+        raise invalid(f"there are {len(options.prompts)} prompts, and the limit is {MAX_PROMPTS}")
+    rules = read_rules(model, options.decoding)
+    if not rules.HasField("max_new_tokens"):
+        rules.max_new_tokens = rules.min_new_tokens + DEFAULT_NEW_TOKENS
+    if any(_INVENTED_WORD.fullmatch(word.strip()) for word in options.decoding.suppress_words):
+        # Denied one ending, the model takes another: "araffe", "arafe". So it must not begin.
+        stem = model.tokenizer.encode(_INVENTED_STEM, add_special_tokens=False)
+        rules.suppressed.append(Phrase(tokens=stem.ids))
+    prompts = [_read_prompt(model, text, rules) for text in options.prompts or [""]]
+    return Options(model.spec, prompts, beams=max(rules.num_beams, 1))
+
+
+def _read_prompt(model: ServedModel, text: str, shared_rules: Rules) -> Prompt:
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise invalid(
+            f"a prompt has {len(text)} characters, and the limit is {MAX_PROMPT_CHARACTERS}"
+        )
+    tokens = model.tokenizer.encode(text, add_special_tokens=False).ids
+    room = model.spec.max_tokens - 1 - len(tokens)
+    needed = max(shared_rules.min_new_tokens, 1)
+    if room < needed:
+        raise invalid(
+            f"a prompt of {len(tokens)} tokens leaves no room for {needed} more: "
+            f"the limit of {model.name} is {model.spec.max_tokens - 1} for a prompt and its caption"
+        )
+    rules = Rules()
+    rules.CopyFrom(shared_rules)
+    rules.max_new_tokens = min(rules.max_new_tokens, room)
+    return Prompt(" ".join(text.split()), [model.spec.start_token, *tokens], rules)
