@@ -80,14 +80,20 @@ class ListSlotsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SLOTS_FIELD_NUMBER: builtins.int
+    UNREACHABLE_FIELD_NUMBER: builtins.int
     @property
     def slots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Slot]: ...
+    @property
+    def unreachable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Replicas and gateways that did not answer, and whose part is missing."""
+
     def __init__(
         self,
         *,
         slots: collections.abc.Iterable[global___Slot] | None = ...,
+        unreachable: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["slots", b"slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["slots", b"slots", "unreachable", b"unreachable"]) -> None: ...
 
 global___ListSlotsResponse = ListSlotsResponse
 
@@ -150,14 +156,20 @@ class ListRequestsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REQUESTS_FIELD_NUMBER: builtins.int
+    UNREACHABLE_FIELD_NUMBER: builtins.int
     @property
     def requests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RunningRequest]: ...
+    @property
+    def unreachable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Replicas and gateways that did not answer, and whose part is missing."""
+
     def __init__(
         self,
         *,
         requests: collections.abc.Iterable[global___RunningRequest] | None = ...,
+        unreachable: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["requests", b"requests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["requests", b"requests", "unreachable", b"unreachable"]) -> None: ...
 
 global___ListRequestsResponse = ListRequestsResponse
 
@@ -205,12 +217,17 @@ class EvictSlotsResponse(google.protobuf.message.Message):
     SLOTS_FIELD_NUMBER: builtins.int
     FREED_BYTES_FIELD_NUMBER: builtins.int
     DRY_RUN_FIELD_NUMBER: builtins.int
+    UNREACHABLE_FIELD_NUMBER: builtins.int
     freed_bytes: builtins.int
     dry_run: builtins.bool
     @property
     def request_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def slots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Slot]: ...
+    @property
+    def unreachable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Replicas and gateways that did not answer, and whose part is missing."""
+
     def __init__(
         self,
         *,
@@ -218,8 +235,9 @@ class EvictSlotsResponse(google.protobuf.message.Message):
         slots: collections.abc.Iterable[global___Slot] | None = ...,
         freed_bytes: builtins.int = ...,
         dry_run: builtins.bool = ...,
+        unreachable: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dry_run", b"dry_run", "freed_bytes", b"freed_bytes", "request_ids", b"request_ids", "slots", b"slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dry_run", b"dry_run", "freed_bytes", b"freed_bytes", "request_ids", b"request_ids", "slots", b"slots", "unreachable", b"unreachable"]) -> None: ...
 
 global___EvictSlotsResponse = EvictSlotsResponse
 
@@ -239,17 +257,23 @@ class Stats(google.protobuf.message.Message):
 
     REPLICAS_FIELD_NUMBER: builtins.int
     GATEWAYS_FIELD_NUMBER: builtins.int
+    UNREACHABLE_FIELD_NUMBER: builtins.int
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStats]: ...
     @property
     def gateways(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GatewayStats]: ...
+    @property
+    def unreachable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Replicas and gateways that did not answer, and whose part is missing."""
+
     def __init__(
         self,
         *,
         replicas: collections.abc.Iterable[global___ReplicaStats] | None = ...,
         gateways: collections.abc.Iterable[global___GatewayStats] | None = ...,
+        unreachable: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["gateways", b"gateways", "replicas", b"replicas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gateways", b"gateways", "replicas", b"replicas", "unreachable", b"unreachable"]) -> None: ...
 
 global___Stats = Stats
 
@@ -499,7 +523,7 @@ class DecoderStats(google.protobuf.message.Message):
     mode: builtins.str
     """"cuda-graphs", "compiled" or "eager"."""
     attention: builtins.str
-    """"triton", "native" or "reference"."""
+    """"triton", "native", "sdpa" or "reference"."""
     pid: builtins.int
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:

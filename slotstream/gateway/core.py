@@ -1,0 +1,193 @@
+"""The gateway itself: what the gRPC and HTTP front ends both call."""
+
+import contextlib
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import BinaryIO
+
+import grpc
+
+from slotstream.errors import SlotstreamError, invalid
+from slotstream.gateway import speech, uploads, vision
+from slotstream.gateway.admin import Admin, OwnRequests
+from slotstream.gateway.admission import Admission, already_running, read_request_id
+from slotstream.gateway.directory import Directory, GatewayRecord
+from slotstream.gateway.keys import Caller, Keys
+from slotstream.gateway.metrics import Metrics
+from slotstream.gateway.models import Catalog
+from slotstream.gateway.peers import Peers
+from slotstream.gateway.requests import Kind, Request
+from slotstream.gateway.routing import Router
+from slotstream.gateway.runs import closing
+from slotstream.settings import Settings
+from slotstream_protos.v1.admin_pb2 import ReplicaStats
+from slotstream_protos.v1.events_pb2 import Event, Started
+from slotstream_protos.v1.models_pb2 import ListModelsResponse
+from slotstream_protos.v1.speech_pb2 import LiveMode, TranscribeOptions
+from slotstream_protos.v1.vision_pb2 import CaptionOptions
+
+# Far more than a model can read, and little enough to tokenise at once.
+MAX_OPTIONS_BYTES = 64 << 10
+
+
+class Gateway:
+    """A request is admitted, or refused, when its first event is asked for. That event is
+    Started, and comes before the chunks are read. Closing the events cancels the request.
+    """
+
+    def __init__(self, settings: Settings, catalog: Catalog, token: str, name: str) -> None:
+        self.settings = settings
+        self.name = name
+        self._catalog = catalog
+        self._keys = Keys(settings)
+        self._router = Router(catalog, token)
+        self._peers = Peers(token)
+        self._metrics = Metrics(self._replica_stats)
+        self._admission = Admission(settings.max_requests, self._metrics)
+        self.own_requests = OwnRequests(name, self._admission, self._router, self._metrics)
+        self.admin = Admin(self.own_requests, self._peers, self._router, catalog)
+
+    def authenticate(self, key: str | None, admin: bool = False) -> Caller:
+        return self._keys.authenticate(key, admin)
+
+    def reserve(self) -> contextlib.AbstractContextManager[None]:
+        """Holds a place in the queue, or refuses, while a front end reads a request's options.
+
+        Ask for the request's first event right after it, before anyone else can take the place.
+        """
+        return self._admission.reserve()
+
+    async def transcribe(
+        self,
+        caller: Caller,
+        options: TranscribeOptions,
+        chunks: AsyncIterator[bytes],
+        size: int | None = None,
+    ) -> AsyncGenerator[Event, None]:
+        request = self._request(caller, "transcribe", options, size)
+        checked = speech.read_options(request.model, options)
+        work = _on_upload(
+            request, chunks, size, lambda file: speech.transcribe_file(request, checked, file)
+        )
+        async with self._running(request, work) as events:
+            async for event in events:
+                yield event
+
+    async def transcribe_live(
+        self,
+        caller: Caller,
+        options: TranscribeOptions,
+        mode: LiveMode,
+        chunks: AsyncIterator[bytes],
+    ) -> AsyncGenerator[Event, None]:
+        request = self._request(caller, "live", options, None)
+        checked = speech.read_options(request.model, options)
+        chunks = uploads.punctual(chunks, self.settings.upload_timeout)
+        work = speech.transcribe_live(request, checked, mode, chunks)
+        async with self._running(request, work) as events:
+            async for event in events:
+                yield event
+
+    async def caption(
+        self,
+        caller: Caller,
+        options: CaptionOptions,
+        chunks: AsyncIterator[bytes],
+        size: int | None = None,
+    ) -> AsyncGenerator[Event, None]:
+        request = self._request(caller, "caption", options, size)
+        checked = vision.read_options(request.model, options)
+        work = _on_upload(
+            request, chunks, size, lambda file: vision.caption(request, checked, file)
+        )
+        async with self._running(request, work) as events:
+            async for event in events:
+                yield event
+
+    def list_models(self) -> ListModelsResponse:
+        return ListModelsResponse(
+            models=[
+                self._catalog.describe(model, self.settings, len(self._router.usable(model.name)))
+                for model in self._catalog
+            ]
+        )
+
+    @property
+    def ready(self) -> bool:
+        """Whether every model has a replica, and new requests are taken."""
+        served = all(self._router.usable(model.name) for model in self._catalog)
+        return served and not self._admission.draining
+
+    def serves(self, kind: str) -> bool:
+        """Whether some model of this kind would take a request now."""
+        models = (model for model in self._catalog if model.spec.kind == kind)
+        return any(self._router.usable(m.name) for m in models) and not self._admission.draining
+
+    def metrics_text(self) -> str:
+        return self._metrics.text()
+
+    async def exchange(self, directory: Directory, peer_address: str) -> None:
+        """Tells the directory about this gateway, and learns about the rest of the cluster."""
+        load, request_ids = self._router.load(), frozenset(self._admission.runs)
+        await directory.announce(GatewayRecord(self.name, peer_address, load, request_ids))
+        if (replicas := await directory.replicas()) is not None:
+            await self._router.update(replicas)
+        if (gateways := await directory.gateways()) is not None:
+            await self._peers.update([record for record in gateways if record.gateway != self.name])
+            self._router.foreign_load = self._peers.load()
+
+    async def drain(self, seconds: float) -> None:
+        await self._admission.drain(seconds)
+
+    async def close(self) -> None:
+        await self._router.update([])
+        await self._peers.update([])
+
+    def _request(
+        self,
+        caller: Caller,
+        kind: Kind,
+        options: TranscribeOptions | CaptionOptions,
+        size: int | None,
+    ) -> Request:
+        self._admission.check_room()
+        if options.ByteSize() > MAX_OPTIONS_BYTES:
+            raise invalid(f"the options are longer than the limit of {MAX_OPTIONS_BYTES:,} bytes")
+        uploads.check_size(size or 0, self.settings)
+        model = self._catalog.find(options.model, "vision" if kind == "caption" else "speech")
+        if model.max_sequences is None:
+            message = f"{model.name} is warming up; try again shortly"
+            raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, message)
+        request_id = read_request_id(options.request_id)
+        return Request(request_id, kind, model, caller, self.settings, self._router, self._metrics)
+
+    def _running(
+        self, request: Request, work: AsyncIterator[Event]
+    ) -> contextlib.aclosing[AsyncGenerator[Event, None]]:
+        run = self._admission.start(request, self._pipeline(request, work))
+        return contextlib.aclosing(run.events())
+
+    async def _pipeline(self, request: Request, work: AsyncIterator[Event]) -> AsyncIterator[Event]:
+        async with closing(work):
+            if await self._peers.is_running(request.id):
+                raise already_running(request.id)
+            yield Event(started=Started(request_id=request.id, model=request.model.name))
+            async for event in work:
+                yield event
+
+    def _replica_stats(self) -> list[ReplicaStats]:
+        return [r.stats for r in self._router.connected()] + self._router.unready_stats()
+
+
+async def _on_upload(
+    request: Request,
+    chunks: AsyncIterator[bytes],
+    size: int | None,
+    work: Callable[[BinaryIO], AsyncIterator[Event]],
+) -> AsyncIterator[Event]:
+    async with uploads.spool(chunks, size, request.settings) as file:
+        request.uploaded_at = time.monotonic()
+        events = work(file)
+        async with closing(events):
+            async for event in events:
+                yield event

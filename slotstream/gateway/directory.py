@@ -1,0 +1,172 @@
+"""Where the replicas and the gateways are: in one gateway's memory, or in Redis for a cluster.
+
+Every entry is written again each second or two by whoever owns it, so a directory that was away
+or emptied fills by itself. While it is away, writes are dropped and reads give None.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from pydantic import TypeAdapter
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
+
+from model_runtime.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+_GATEWAY_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class ReplicaRecord:
+    replica: str  # its name, which stays the same through restarts
+    model: str
+    cache_address: str = ""
+    encoder_address: str = ""
+    decoder_address: str = ""
+    # Gateways give up the windows that they have on a replica that is no longer ready.
+    ready: bool = False
+    restarts: int = 0
+
+
+@dataclass(frozen=True)
+class GatewayRecord:
+    gateway: str
+    peer_address: str
+    load: dict[str, int] = field(default_factory=dict)  # its windows, by replica
+    request_ids: frozenset[str] = frozenset()
+
+
+class Directory(Protocol):
+    async def check(self) -> None:
+        """Raises StartupError if the directory cannot be used now."""
+
+    async def publish(self, records: Sequence[ReplicaRecord]) -> None:
+        """Replaces the whole list of replicas."""
+
+    async def replicas(self) -> list[ReplicaRecord] | None:
+        """None, unlike an empty list, means that nothing is known."""
+
+    async def announce(self, record: GatewayRecord, seconds: float = _GATEWAY_SECONDS) -> None:
+        """Lists a gateway for so long."""
+
+    async def withdraw(self, gateway: str) -> None: ...
+
+    async def gateways(self) -> list[GatewayRecord] | None: ...
+
+    async def close(self) -> None: ...
+
+
+def open_directory(redis_url: str | None) -> Directory:
+    return RedisDirectory(redis_url) if redis_url else MemoryDirectory()
+
+
+class MemoryDirectory:
+    def __init__(self) -> None:
+        self._replicas: list[ReplicaRecord] | None = None
+        self._gateways: dict[str, tuple[GatewayRecord, float]] = {}
+
+    async def check(self) -> None:
+        pass
+
+    async def publish(self, records: Sequence[ReplicaRecord]) -> None:
+        self._replicas = list(records)
+
+    async def replicas(self) -> list[ReplicaRecord] | None:
+        return self._replicas
+
+    async def announce(self, record: GatewayRecord, seconds: float = _GATEWAY_SECONDS) -> None:
+        self._gateways[record.gateway] = record, time.monotonic() + seconds
+
+    async def withdraw(self, gateway: str) -> None:
+        self._gateways.pop(gateway, None)
+
+    async def gateways(self) -> list[GatewayRecord] | None:
+        return [record for record, expiry in self._gateways.values() if expiry > time.monotonic()]
+
+    async def close(self) -> None:
+        pass
+
+
+_REPLICAS_KEY = "slotstream:replicas"
+_NAMES_KEY = "slotstream:gateways"
+_GATEWAY_KEY = "slotstream:gateway:"
+_REPLICAS = TypeAdapter(list[ReplicaRecord])
+_GATEWAY = TypeAdapter(GatewayRecord)
+
+
+class RedisDirectory:
+    def __init__(self, url: str) -> None:
+        try:
+            self._redis = Redis.from_url(
+                url,
+                decode_responses=True,
+                socket_timeout=2,
+                socket_connect_timeout=2,
+                # Once, for a connection that a restart has closed. The next round does the rest.
+                retry=Retry(NoBackoff(), 1),
+            )
+        except ValueError:
+            # The error may quote the password.
+            raise StartupError("redis_url is not like redis://[:PASSWORD@]HOST:PORT") from None
+        self._away = False
+
+    async def check(self) -> None:
+        try:
+            await self._redis.exists(_REPLICAS_KEY)
+        except (RedisError, OSError) as error:
+            raise StartupError(f"cannot use Redis: {error}") from error
+
+    async def publish(self, records: Sequence[ReplicaRecord]) -> None:
+        with self._if_reachable():
+            await self._redis.set(_REPLICAS_KEY, _REPLICAS.dump_json(list(records)))
+
+    async def replicas(self) -> list[ReplicaRecord] | None:
+        with self._if_reachable():
+            if saved := await self._redis.get(_REPLICAS_KEY):
+                return _REPLICAS.validate_json(saved)
+        return None
+
+    async def announce(self, record: GatewayRecord, seconds: float = _GATEWAY_SECONDS) -> None:
+        key, lifetime = _GATEWAY_KEY + record.gateway, round(seconds * 1000)
+        with self._if_reachable():
+            async with self._redis.pipeline() as commands:
+                commands.set(key, _GATEWAY.dump_json(record), px=lifetime)
+                commands.sadd(_NAMES_KEY, key)
+                await commands.execute()
+
+    async def withdraw(self, gateway: str) -> None:
+        with self._if_reachable():
+            await self._redis.delete(_GATEWAY_KEY + gateway)
+
+    async def gateways(self) -> list[GatewayRecord] | None:
+        with self._if_reachable():
+            keys = list(await self._redis.smembers(_NAMES_KEY))
+            saved = await self._redis.mget(keys) if keys else []
+            if expired := [key for key, value in zip(keys, saved, strict=True) if value is None]:
+                await self._redis.srem(_NAMES_KEY, *expired)
+            return [_GATEWAY.validate_json(value) for value in saved if value is not None]
+        return None
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    @contextlib.contextmanager
+    def _if_reachable(self) -> Iterator[None]:
+        try:
+            yield
+        except (RedisError, OSError) as error:
+            if not self._away:
+                log.warning("Redis is away; going on with what was last read from it: %s", error)
+            self._away = True
+        else:
+            if self._away:
+                log.info("Redis is back")
+            self._away = False

@@ -1,0 +1,48 @@
+"""Decides who may call what."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import grpc
+
+from slotstream.errors import SlotstreamError
+from slotstream.settings import Settings
+
+
+@dataclass(frozen=True)
+class Caller:
+    # A digest of the caller's key, or empty without one. Cached media belongs to one identity.
+    identity: bytes = field(default=b"", repr=False)
+    # When the caller stops waiting, on the clock of `time.monotonic`.
+    deadline: float | None = None
+
+
+class Keys:
+    """Compares digests, so that the time of a comparison says nothing about a key."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._ordinary = {_digest(key) for key in settings.api_keys}
+        self._admin = _digest(settings.admin_key) if settings.admin_key else None
+
+    def authenticate(self, key: str | None, admin: bool = False) -> Caller:
+        identity = _digest(key or "")
+        if identity == self._admin:
+            return Caller(identity)
+        if identity in self._ordinary:
+            if admin:
+                unset = "" if self._admin else ", and the server has none: set SLOTSTREAM_ADMIN_KEY"
+                raise SlotstreamError(
+                    grpc.StatusCode.PERMISSION_DENIED, f"this call needs the admin key{unset}"
+                )
+            return Caller(identity)
+        if self._ordinary or (admin and self._admin):
+            needed = "the admin key" if admin else "an API key"
+            problem = "the key is not valid" if key else f"this call needs {needed}"
+            raise SlotstreamError(
+                grpc.StatusCode.UNAUTHENTICATED, f"{problem} (header `authorization: Bearer KEY`)"
+            )
+        return Caller()
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()

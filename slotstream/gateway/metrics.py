@@ -1,0 +1,123 @@
+"""What a gateway counts, for Prometheus and for GetStats."""
+
+import time
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
+
+from slotstream_protos.v1.admin_pb2 import GatewayStats, ReplicaStats
+
+_SECONDS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 300, 1800)
+_SLOT_STATES = ("free", "leased", "cached", "quarantined")
+
+# Name: (field of ReplicaStats, help). A name that ends in _total is a counter.
+_REPLICA_METRICS = {
+    "replica_ready": ("ready", "1 while the replica takes work."),
+    "restarts_total": ("restarts", "Actors that were replaced."),
+    "queued_windows": ("cache.queued_windows", "Windows that wait for slots."),
+    "leases_total": ("cache.leases", "Leases granted."),
+    "reuse_hits_total": ("cache.reuse_hits", "Leases that found their media cached."),
+    "evictions_total": ("cache.evictions", "Evictions by an administrator."),
+    "stale_writes_total": ("cache.stale_writes", "Writes dropped because their lease was stale."),
+    "encoder_windows_total": ("encoder.windows", "Windows encoded."),
+    "encoder_batches_total": ("encoder.batches", "Encoder passes."),
+    "encoder_busy_seconds_total": ("encoder.busy_seconds", "Time that the encoder worked."),
+    "decoder_steps_total": ("decoder.steps", "Decoder steps."),
+    "decoder_rows_total": ("decoder.rows", "Rows in all steps; over steps, the batch size."),
+    "decoder_busy_seconds_total": ("decoder.busy_seconds", "Time that the decoder worked."),
+    "recompilations_total": ("decoder.recompilations", "Compilations after warm-up."),
+}
+
+
+class Metrics:
+    def __init__(self, replica_stats: Callable[[], list[ReplicaStats]]) -> None:
+        self._began = time.monotonic()
+        self._registry = registry = CollectorRegistry()
+        registry.register(_Replicas(replica_stats))
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"slotstream_{name}", text, labels, registry=registry)
+
+        def timer(name: str, text: str, *labels: str) -> Histogram:
+            name = f"slotstream_{name}_seconds"
+            return Histogram(name, text, labels, registry=registry, buckets=_SECONDS)
+
+        self.running = Gauge("slotstream_requests_running", "Requests held.", registry=registry)
+        self.started = counter("requests_started", "Requests admitted.", "model", "kind")
+        self.ended = counter("requests_ended", "Requests ended.", "model", "kind", "status")
+        self.refused = counter("requests_refused", "Requests turned away by a full queue.")
+        self.audio_seconds = counter("audio_seconds", "Audio read.", "model")
+        self.tokens = counter("tokens", "Tokens generated.", "model")
+        self.fallbacks = counter("fallbacks", "Windows decoded again for quality.", "model")
+        self.retries = counter("retries", "Windows run again after a replica failed.", "model")
+        self.queue_wait = timer("queue_wait", "A window's wait for slots.", "model")
+        self.first_token = timer("time_to_first_token", "From upload to first text.", "model")
+        self.duration = timer("request_duration", "From admission to the end.", "model", "kind")
+
+    def text(self) -> str:
+        return generate_latest(self._registry).decode()
+
+    def stats(self, gateway: str, running: int) -> GatewayStats:
+        stats = GatewayStats(
+            gateway=gateway,
+            uptime_seconds=time.monotonic() - self._began,
+            running_requests=running,
+            started_requests=round(_total(self.started)),
+            refused_requests=round(_total(self.refused)),
+            audio_seconds=_total(self.audio_seconds),
+            fallbacks=round(_total(self.fallbacks)),
+            retries=round(_total(self.retries)),
+        )
+        for sample in _samples(self.ended):
+            stats.ended_requests[sample.labels["status"]] += round(sample.value)
+        return stats
+
+
+def _samples(counter: Counter) -> list[Sample]:
+    return [s for family in counter.collect() for s in family.samples if s.name.endswith("_total")]
+
+
+def _total(counter: Counter) -> float:
+    return sum(sample.value for sample in _samples(counter))
+
+
+class _Replicas(Collector):
+    """Every gateway reports every replica, from the answers to its last probe."""
+
+    def __init__(self, read: Callable[[], list[ReplicaStats]]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterator[Metric]:
+        replicas = self._read()
+        labels = ["model", "replica"]
+        for name, (field, text) in _REPLICA_METRICS.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"slotstream_{name}", text, labels=labels)
+            for stats in replicas:
+                # A zero from a service that did not answer would look like a counter's reset.
+                if stats.ready or "." not in field:
+                    family.add_metric([stats.model, stats.replica], attrgetter(field)(stats))
+            yield family
+        slots = GaugeMetricFamily("slotstream_slots", "Slots.", labels=[*labels, "kind", "state"])
+        for stats in (stats for stats in replicas if stats.ready):
+            for pool, counts in (
+                ("cross", stats.cache.cross_slots),
+                ("self", stats.cache.self_slots),
+            ):
+                for state in _SLOT_STATES:
+                    values = [stats.model, stats.replica, pool, state]
+                    slots.add_metric(values, getattr(counts, state))
+        yield slots

@@ -1,0 +1,95 @@
+"""Opens the two public ports, with or without TLS."""
+
+import contextlib
+import os
+import socket
+import ssl
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+import uvicorn
+
+from model_runtime.errors import StartupError
+from slotstream.gateway.core import MAX_OPTIONS_BYTES
+from slotstream.gateway.models import MAX_MESSAGE_BYTES
+from slotstream.settings import Settings
+
+GRPC_OPTIONS = [
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + 2 * MAX_OPTIONS_BYTES),
+    # Finds a client that has vanished, and lets clients look for us in the same way.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.ping_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+]
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def bind(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=1024)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        raise StartupError(
+            f"cannot listen on {join_address(host, port)}: {cause.lower()}; "
+            f"choose another {flag} or --host"
+        ) from error
+    # Connections inherit it. asyncio sets it only on sockets that it made itself.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def check_tls(settings: Settings) -> None:
+    """gRPC would report a bad certificate as a port that it could not bind."""
+    if settings.tls_cert:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+        except OSError as error:
+            raise StartupError(
+                f"{settings.tls_cert} and {settings.tls_key} are not a readable PEM certificate "
+                "and its unencrypted key"
+            ) from error
+
+
+def hand_to_grpc(listener: socket.socket, server: grpc.aio.Server, settings: Settings) -> str:
+    """gRPC cannot take over a socket, so it binds the same port again."""
+    address = join_address(settings.host, listener.getsockname()[1])
+    listener.close()
+    try:
+        if settings.tls_cert and settings.tls_key:
+            pair = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
+            server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        else:
+            server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise StartupError(f"cannot listen on {address}; choose another --port") from error
+    return address
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: Any, settings: Settings) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                ssl_certfile=settings.tls_cert,
+                ssl_keyfile=settings.tls_key,
+                lifespan="off",
+                log_config=None,
+                log_level="warning",  # Below this it logs URLs, in which a client may put its key.
+                access_log=False,
+                timeout_graceful_shutdown=2,
+            )
+        )
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the launcher's."""
+        yield

@@ -1,0 +1,247 @@
+"""The gRPC front end: the public services, and the internal one that other gateways call."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+
+from slotstream.errors import invalid
+from slotstream.gateway import uploads
+from slotstream.gateway.admin import OwnRequests
+from slotstream.gateway.core import Gateway
+from slotstream.gateway.keys import Caller
+from slotstream.gateway.results import collect_caption, collect_transcript
+from slotstream.gateway.statuses import status_of
+from slotstream_protos.v1 import admin_pb2, admin_pb2_grpc, models_pb2, speech_pb2, vision_pb2
+from slotstream_protos.v1.events_pb2 import Event
+
+SERVICES = [
+    service
+    for module in (speech_pb2, vision_pb2, models_pb2, admin_pb2)
+    for service in module.DESCRIPTOR.services_by_name.values()
+]
+
+_Context = grpc.aio.ServicerContext[bytes, Message]
+
+
+class _Call:
+    """One call of a public method, whose key has been checked."""
+
+    def __init__(self, gateway: Gateway, method: MethodDescriptor, context: _Context) -> None:
+        self.gateway = gateway
+        self._message_class = GetMessageClass(method.input_type)
+        self._context = context
+        admin = method.containing_service.name == "Admin"
+        self.caller: Caller = gateway.authenticate(_key(context.invocation_metadata()), admin)
+        if (seconds := context.time_remaining()) is not None:
+            self.caller = dataclasses.replace(self.caller, deadline=time.monotonic() + seconds)
+
+    async def first(self) -> Any:
+        patience = self.gateway.settings.upload_timeout
+        try:
+            async with asyncio.timeout(patience):
+                message = await self._read()
+        except TimeoutError:
+            raise uploads.stalled(patience) from None
+        if message is None:
+            raise invalid("the call carried no message")
+        return message
+
+    async def first_if_room(self) -> Any:
+        with self.gateway.reserve():
+            return await self.first()
+
+    async def config(self) -> Any:
+        message = await self.first_if_room()
+        if not message.HasField("config"):
+            raise invalid("the first message must be a config")
+        return message.config
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        while (message := await self._read()) is not None:
+            if message.HasField("config"):
+                raise invalid("only the first message may be a config")
+            yield message.chunk
+
+    async def whole(self, field: str) -> tuple[Any, AsyncIterator[bytes], int]:
+        """The options, media and size of a one-message call, which is not kept while it queues."""
+        message = await self.first_if_room()
+        options = type(message.options)()
+        options.CopyFrom(message.options)
+        media = getattr(message, field)
+        return options, _one_chunk(media), len(media)
+
+    async def send(self, events: AsyncGenerator[Event, None]) -> None:
+        async with contextlib.aclosing(events):
+            async for event in events:
+                await self._context.write(event)
+
+    async def _read(self) -> Any:
+        data = await self._context.read()
+        try:
+            return self._message_class.FromString(data) if isinstance(data, bytes) else None
+        except DecodeError:
+            raise invalid(f"the message is not a {self._message_class.__name__}") from None
+
+
+async def _one_chunk(media: bytes) -> AsyncIterator[bytes]:
+    yield media
+
+
+async def _transcribe(call: _Call) -> Message:
+    events = call.gateway.transcribe(call.caller, *await call.whole("audio"))
+    return await collect_transcript(events)
+
+
+async def _transcribe_stream(call: _Call) -> None:
+    await call.send(call.gateway.transcribe(call.caller, *await call.whole("audio")))
+
+
+async def _streaming_transcribe(call: _Call) -> None:
+    config = await call.config()
+    if config.HasField("live"):
+        events = call.gateway.transcribe_live(
+            call.caller, config.options, config.live, call.chunks()
+        )
+    elif config.HasField("file"):
+        size = config.file.size_bytes if config.file.HasField("size_bytes") else None
+        events = call.gateway.transcribe(call.caller, config.options, call.chunks(), size)
+    else:
+        raise invalid("the config must say what the chunks are: set either file or live")
+    await call.send(events)
+
+
+async def _caption(call: _Call) -> Message:
+    return await collect_caption(call.gateway.caption(call.caller, *await call.whole("image")))
+
+
+async def _caption_stream(call: _Call) -> None:
+    await call.send(call.gateway.caption(call.caller, *await call.whole("image")))
+
+
+async def _streaming_caption(call: _Call) -> None:
+    config = await call.config()
+    size = config.size_bytes if config.HasField("size_bytes") else None
+    await call.send(call.gateway.caption(call.caller, config.options, call.chunks(), size))
+
+
+async def _list_models(call: _Call) -> Message:
+    await call.first()
+    return call.gateway.list_models()
+
+
+async def _list_slots(call: _Call) -> Message:
+    return await call.gateway.admin.list_slots(await call.first())
+
+
+async def _list_requests(call: _Call) -> Message:
+    return await call.gateway.admin.list_requests(await call.first())
+
+
+async def _evict_slots(call: _Call) -> Message:
+    return await call.gateway.admin.evict(await call.first())
+
+
+async def _get_stats(call: _Call) -> Message:
+    return await call.gateway.admin.stats(await call.first())
+
+
+# A method with one answer returns it; one with many sends them.
+_METHODS: dict[str, Callable[[_Call], Awaitable[Message | None]]] = {
+    "Transcribe": _transcribe,
+    "TranscribeStream": _transcribe_stream,
+    "StreamingTranscribe": _streaming_transcribe,
+    "Caption": _caption,
+    "CaptionStream": _caption_stream,
+    "StreamingCaption": _streaming_caption,
+    "ListModels": _list_models,
+    "ListSlots": _list_slots,
+    "ListRequests": _list_requests,
+    "EvictSlots": _evict_slots,
+    "GetStats": _get_stats,
+}
+
+
+def add_public_services(server: grpc.aio.Server, gateway: Gateway) -> None:
+    for service in SERVICES:
+        handlers = {method.name: _handler(gateway, method) for method in service.methods}
+        generic = grpc.method_handlers_generic_handler(service.full_name, handlers)
+        server.add_generic_rpc_handlers([generic])
+
+
+def _handler(gateway: Gateway, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
+    """Serves the method as if its input were a stream, which on the wire is the same.
+
+    gRPC would otherwise receive a whole file before we could look at the key or the queue.
+    """
+    serve = _METHODS[method.name]
+
+    async def handle(_: object, context: _Context) -> Message | None:
+        try:
+            return await serve(_Call(gateway, method, context))
+        except grpc.aio.BaseError:
+            return None  # A write failed, because the client is gone.
+        except Exception as error:
+            status = status_of(error, method.name)
+        await context.abort(status.code, status.message)
+
+    streams = method.server_streaming
+    make = (
+        grpc.stream_stream_rpc_method_handler if streams else grpc.stream_unary_rpc_method_handler
+    )
+    return make(handle, response_serializer=lambda message: message.SerializeToString())
+
+
+def _key(metadata: Any) -> str | None:
+    scheme, _, key = str(dict(metadata or ()).get("authorization", "")).partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else None
+
+
+class ReflectionGuard(grpc.aio.ServerInterceptor):
+    """Reflection needs a key too. Only health checks, which probes make, do not."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        if details.method.startswith("/grpc.reflection."):
+            try:
+                self._gateway.authenticate(_key(details.invocation_metadata))
+            except Exception as error:
+                status = status_of(error, "reflection")
+
+                async def refuse(_: object, context: _Context) -> None:
+                    await context.abort(status.code, status.message)
+
+                return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(details)
+
+
+class _PeerService:
+    def __init__(self, own: OwnRequests) -> None:
+        self._own = own
+
+    async def ListRequests(self, query: Any, context: Any) -> Message:
+        return self._own.list_requests()
+
+    async def EvictSlots(self, query: admin_pb2.EvictSlotsRequest, context: Any) -> Message:
+        return await self._own.evict(query)
+
+    async def GetStats(self, query: Any, context: Any) -> Message:
+        return self._own.stats()
+
+    async def ListSlots(self, query: Any, context: Any) -> None:
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "slots are listed by their replicas")
+
+
+def add_peer_service(server: grpc.aio.Server, own: OwnRequests) -> None:
+    admin_pb2_grpc.add_AdminServicer_to_server(_PeerService(own), server)  # type: ignore[arg-type]

@@ -1,0 +1,72 @@
+"""Receives a client's chunks, within the limits of size and time."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import BinaryIO
+
+import grpc
+
+from slotstream.errors import SlotstreamError, invalid
+from slotstream.settings import Settings
+
+# Up to this much is written in less time than it takes to hand it to a thread.
+_SMALL_FILE_BYTES = 1 << 20
+
+
+def stalled(seconds: float) -> SlotstreamError:
+    message = f"the upload stalled: nothing arrived for {seconds:g} s"
+    return SlotstreamError(grpc.StatusCode.DEADLINE_EXCEEDED, message)
+
+
+def check_size(size: int, settings: Settings) -> None:
+    if size > (limit := settings.max_upload_bytes):
+        raise invalid(f"the file is larger than the limit of {limit:,} bytes (max_upload_bytes)")
+
+
+async def punctual(chunks: AsyncIterator[bytes], seconds: float) -> AsyncGenerator[bytes, None]:
+    """The same chunks, unless one takes too long. Empty ones do not count as progress."""
+    while True:
+        try:
+            async with asyncio.timeout(seconds):
+                while (chunk := await anext(chunks, None)) == b"":
+                    pass
+        except TimeoutError:
+            raise stalled(seconds) from None
+        if chunk is None:
+            return
+        yield chunk
+
+
+@contextlib.asynccontextmanager
+async def spool(
+    chunks: AsyncIterator[bytes], size: int | None, settings: Settings
+) -> AsyncIterator[BinaryIO]:
+    """The whole upload, in a file that has no name and so cannot be left behind."""
+    with tempfile.TemporaryFile() as file:
+        await _receive(chunks, size, settings, file)
+        yield file
+
+
+async def _receive(
+    chunks: AsyncIterator[bytes], size: int | None, settings: Settings, file: BinaryIO
+) -> None:
+    received = 0
+    try:
+        async with contextlib.aclosing(punctual(chunks, settings.upload_timeout)) as arriving:
+            async for chunk in arriving:
+                received += len(chunk)
+                check_size(received, settings)
+                if size is not None and received > size:
+                    raise invalid(f"the upload is longer than the {size:,} bytes announced")
+                if received <= _SMALL_FILE_BYTES:
+                    file.write(chunk)
+                else:
+                    await asyncio.to_thread(file.write, chunk)
+        file.seek(0)
+    except OSError as error:
+        message = f"the server cannot store the upload: {error.strerror}"
+        raise SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message) from error
+    if size is not None and received < size:
+        raise invalid(f"the upload ended after {received:,} of the {size:,} bytes announced")

@@ -1,0 +1,298 @@
+"""Internal: the server's settings, from flags, SLOTSTREAM_* variables and a YAML file."""
+
+import difflib
+import ipaddress
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+
+from model_runtime.errors import StartupError
+from model_runtime.replica import DeviceChoice, PrecisionChoice, ReplicaConfig
+
+
+def _as_list(value: object) -> object:
+    """A variable holds a list as `a,b`, and a file may give one item without brackets."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return [value] if isinstance(value, Mapping) else value
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _auto(value: object) -> object:
+    return None if _lower(value) == "auto" else value
+
+
+def _check_key(key: str) -> str:
+    if not key or not all("!" <= character <= "~" for character in key):
+        raise ValueError("a key is ASCII text without spaces, because it travels in a header")
+    return key
+
+
+def _check_file(path: Path) -> Path:
+    if not path.expanduser().is_file():
+        raise ValueError(f"there is no file {path}")
+    return path.expanduser().absolute()
+
+
+_Count = Annotated[PositiveInt | None, BeforeValidator(_auto)]
+_File = Annotated[Path, AfterValidator(_check_file)]
+_Key = Annotated[str, AfterValidator(_check_key)]
+_Port = Annotated[int, Field(ge=0, le=65535)]
+_Precision = Annotated[PrecisionChoice, BeforeValidator(_lower)]
+_Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class ModelEntry(BaseModel):
+    """One served model. What it leaves unset comes from the setting of the same name."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+
+    source: str = Field(min_length=1)  # a hub name or a folder
+    name: str = Field("", min_length=1)  # by default, the last part of the source
+    replicas: _Count = None
+    slots: _Count = None
+    self_slots: _Count = None
+    precision: _Precision | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete(cls, value: object) -> object:
+        if isinstance(value, str):
+            name, _, source = value.partition("=")
+            named = "=" in value and not Path(value).is_dir()
+            value = {"name": name, "source": source} if named else {"source": value}
+        if isinstance(value, Mapping) and isinstance(source := value.get("source", 0), str):
+            return {"name": PurePath(source).name or Path.cwd().name, **value}
+        return value
+
+
+class Settings(BaseSettings):
+    """Each field is a flag of `serve`, a SLOTSTREAM_* variable and a key of the config file."""
+
+    model_config = SettingsConfigDict(
+        frozen=True,
+        extra="forbid",
+        env_prefix="SLOTSTREAM_",
+        env_prefix_target="all",
+        env_ignore_empty=True,
+        str_strip_whitespace=True,
+        hide_input_in_errors=True,
+    )
+
+    models: Annotated[tuple[ModelEntry, ...], NoDecode, BeforeValidator(_as_list)] = Field(
+        (),
+        validation_alias=AliasChoices("models", "model"),
+        description="A model to serve, as [NAME=]ID_OR_FOLDER. Default: a Whisper and a BLIP.",
+    )
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: _Port = Field(50051, description="The gRPC port; 0 takes any free one.")
+    http_port: _Port = Field(8000, description="The HTTP port; 0 takes any free one.")
+
+    device: Annotated[DeviceChoice, BeforeValidator(_lower)] = Field(
+        "auto", description="Where the models run."
+    )
+    precision: _Precision = Field(
+        "auto", description="auto is the fastest that keeps accuracy; float32 is exact."
+    )
+    slots: _Count = Field(
+        None, description="Windows that a replica holds at once. Default: from free memory."
+    )
+    self_slots: _Count = Field(
+        None, description="Token sequences that a replica holds at once. Default: from free memory."
+    )
+    replicas: PositiveInt = Field(1, description="Replicas of each model.")
+    compile: bool = Field(
+        True, description="Compile the decoder's step: slower start, faster text."
+    )
+    cached_tail: Annotated[bool | None, BeforeValidator(_auto)] = Field(
+        None, description="Skip encoding a short clip's padding. Default: where accuracy holds."
+    )
+    threads: _Count = Field(
+        None, description="Threads of each encoder and decoder. Default: every core."
+    )
+    reuse: bool = Field(True, description="Keep encoded media, so that a repeat skips the encoder.")
+    windows_in_flight: PositiveInt = Field(
+        8, description="Windows of a recording that run at once."
+    )
+
+    ray_address: str | None = Field(
+        None, description="A Ray cluster to run on, such as auto. Default: a private local one."
+    )
+    detach: bool = Field(False, description="Leave the service running on the cluster, and return.")
+    gateways: PositiveInt = Field(1, description="Gateways, each on a node of its own.")
+    redis_url: str | None = Field(
+        None, repr=False, description="The Redis through which several gateways share the replicas."
+    )
+
+    max_upload_bytes: ByteSize = Field(
+        ByteSize(4 << 30), gt=0, description="The largest file, in bytes or as in 500MB or 4GiB."
+    )
+    max_audio_seconds: _Seconds = Field(24 * 3600, description="The longest recording.")
+    max_image_pixels: PositiveInt = Field(250_000_000, description="The largest image.")
+    max_requests: PositiveInt = Field(
+        256, description="Requests that a gateway holds, running or queued. More are refused."
+    )
+    request_timeout: _Seconds | None = Field(
+        None, description="Seconds after which a request, unless live, is ended. Default: never."
+    )
+    upload_timeout: _Seconds = Field(60, description="Seconds to wait for a client's next chunk.")
+    reader_timeout: _Seconds = Field(
+        120, description="Seconds to wait for a client that has stopped reading."
+    )
+    replica_timeout: _Seconds = Field(
+        90, description="Seconds that a request waits for a lost replica to come back."
+    )
+    hang_seconds: _Seconds = Field(20, description="An actor that is silent this long is replaced.")
+    drain_timeout: float = Field(
+        30, ge=0, description="Seconds that running requests get to finish at shutdown."
+    )
+
+    tls_cert: _File | None = Field(None, description="A PEM certificate chain, for both ports.")
+    tls_key: _File | None = Field(None, description="The certificate's private key, as PEM.")
+    api_keys: Annotated[tuple[_Key, ...], NoDecode, BeforeValidator(_as_list)] = Field(
+        (), repr=False, description="Keys, of which every call must carry one."
+    )
+    admin_key: _Key | None = Field(
+        None, repr=False, description="The key that lists and evicts slots and requests."
+    )
+    insecure: bool = Field(False, description="Allow listening beyond loopback without API keys.")
+
+    @field_validator("models")
+    @classmethod
+    def _check_names(cls, models: tuple[ModelEntry, ...]) -> tuple[ModelEntry, ...]:
+        names = [model.name for model in models]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two are named {name}; name them apart, as in NAME=ID_OR_FOLDER")
+        return models
+
+    @field_validator("redis_url")
+    @classmethod
+    def _check_redis_url(cls, url: str | None) -> str | None:
+        if url is not None and not url.startswith(("redis://", "rediss://", "unix://")):
+            raise ValueError("write it as redis://[:PASSWORD@]HOST:PORT")
+        return url
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if not (_is_loopback(self.host) or self.api_keys or self.insecure):
+            raise ValueError(
+                f"listening on {self.host} would let anyone in: "
+                "set SLOTSTREAM_API_KEYS, or pass --insecure"
+            )
+        if self.admin_key in self.api_keys:
+            raise ValueError("admin_key must differ from every one of api_keys")
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise ValueError("TLS needs both tls_cert and tls_key")
+        if self.gateways > 1 and self.redis_url is None:
+            raise ValueError("several gateways need redis_url, through which they find each other")
+        return self
+
+    def replica_config(self, model: ModelEntry, memory_share: float = 1.0) -> ReplicaConfig:
+        return ReplicaConfig(
+            name=model.name,
+            source=model.source,
+            device=self.device,
+            precision=model.precision or self.precision,
+            slots=model.slots or self.slots,
+            self_slots=model.self_slots or self.self_slots,
+            memory_share=memory_share,
+            compile=self.compile,
+            cached_tail=self.cached_tail,
+            threads=self.threads,
+        )
+
+
+def load_settings(config_file: str | Path | None = None, **overrides: Any) -> Settings:
+    """Overrides beat variables, which beat the file. An override of None is one not given."""
+    saved = _read_file(Path(config_file).expanduser()) if config_file else {}
+    given = {_field_name(key): value for key, value in overrides.items() if value is not None}
+    try:
+        return Settings(**(saved | EnvSettingsSource(Settings)() | given))
+    except ValidationError as error:
+        # Not chained: the original holds the values, and some of those are keys.
+        raise StartupError(_describe(error.errors()[0])) from None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _field_name(key: str) -> str:
+    name = key.strip().lower().replace("-", "_")
+    return "models" if name == "model" else name
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        values = None if root is None else _plain(root)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        # The error's own text quotes the line, which may hold a key.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise StartupError(f"{path}{line}: {error.problem}") from None
+    except yaml.YAMLError:
+        raise StartupError(f"cannot read {path}: save it as UTF-8 text") from None
+    if values is not None and not isinstance(values, dict):
+        raise StartupError(f"{path} must hold one setting a line, as in `port: 50051`")
+    return values or {}
+
+
+def _plain(node: yaml.Node) -> Any:
+    """Leaves scalars as text for the fields to parse: YAML would read the key 0123 as 83."""
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item) for item in node.value]
+    if not isinstance(node, yaml.MappingNode):
+        return None if node.tag.endswith(":null") else node.value
+    inherited: dict[str, Any] = {}
+    own: dict[str, Any] = {}
+    for key, value in node.value:
+        name = _field_name(str(key.value))
+        if name in own:
+            raise yaml.MarkedYAMLError(problem=f"{name} is set twice", problem_mark=key.start_mark)
+        if name == "<<" and isinstance(value, yaml.MappingNode):
+            inherited = _plain(value)
+        else:
+            own[name] = _plain(value)
+    return {name: value for name, value in (inherited | own).items() if value is not None}
+
+
+def _describe(error: ErrorDetails) -> str:
+    location = error["loc"]
+    where = " ".join(f"entry {part + 1}" if isinstance(part, int) else part for part in location)
+    if error["type"] == "extra_forbidden":
+        known = Settings.model_fields if len(location) == 1 else ModelEntry.model_fields
+        close = difflib.get_close_matches(str(location[-1]), known, n=1)
+        return f"unknown setting {where!r}" + (f"; did you mean {close[0]}?" if close else "")
+    problem = error["msg"].removeprefix("Value error, ")
+    if not location:
+        return problem
+    shown = isinstance(error["input"], str | int | float)
+    if shown and Settings.model_fields[_field_name(str(location[0]))].repr:
+        where += f" ({error['input']!r})"
+    return f"bad setting {where}: {problem[0].lower()}{problem[1:]}"
