@@ -1,0 +1,111 @@
+"""Decodes a window, judges the result, and says how to decode it again if it is bad."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+from model_runtime.families.whisper import WhisperSpec
+from model_runtime.limits import PROMPT_ROWS
+from slotstream.gateway.leases import Lease
+from slotstream.gateway.speech.options import Options, Thresholds
+from slotstream.gateway.text import decode_text
+from slotstream_protos.internal.decoder_pb2 import Finish, Probe, Rules
+
+_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hypothesis:
+    """The result of one decoding."""
+
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+    stopped: bool  # False: the token limit ended it
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+    def repeats(self, thresholds: Thresholds) -> bool:
+        return self.compression_ratio > thresholds.compression_ratio
+
+    def unsure(self, thresholds: Thresholds) -> bool:
+        return self.avg_logprob < thresholds.logprob
+
+    def passes(self, thresholds: Thresholds) -> bool:
+        return not self.repeats(thresholds) and not self.unsure(thresholds)
+
+
+def text_only(
+    spec: WhisperSpec, tokens: Sequence[int], logprobs: Sequence[float]
+) -> tuple[list[int], list[float]]:
+    kept = [index for index, token in enumerate(tokens) if token < spec.stop_token]
+    return [tokens[index] for index in kept], [logprobs[index] for index in kept]
+
+
+async def decode(
+    lease: Lease,
+    spec: WhisperSpec,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    rules: Rules,
+    on_text: Callable[[list[int], list[float]], None] | None = None,
+) -> Hypothesis:
+    tokens: list[int] = []
+    logprobs: list[float] = []
+    finish = Finish()
+    # The model says at the start token whether there is speech. A probe reaches only so far back.
+    start = prompt.index(spec.start_token)
+    reachable = len(prompt) - start <= PROMPT_ROWS
+    probe = Probe(position=start, token=spec.no_speech_token) if reachable else None
+    async for response in lease.decode(prompt, rules, probe=probe):
+        tokens += response.tokens
+        logprobs += response.logprobs
+        finish = response.finish
+        if on_text:
+            on_text(*text_only(spec, response.tokens, response.logprobs))
+    text = decode_text(tokenizer, text_only(spec, tokens, logprobs)[0]).strip().encode()
+    return Hypothesis(
+        prompt=prompt,
+        tokens=tokens,
+        logprobs=logprobs,
+        stopped=finish.stopped,
+        temperature=rules.temperature,
+        avg_logprob=finish.sum_logprob / max(1, len(tokens) + finish.stopped),
+        compression_ratio=len(text) / len(zlib.compress(text)),
+        no_speech_prob=finish.probe_probability,
+    )
+
+
+def first_rules(options: Options, prompt: Sequence[int]) -> Rules:
+    rules = Rules()
+    rules.CopyFrom(options.rules)
+    if rules.timestamps and not rules.HasField("max_new_tokens"):
+        # Half of the positions, as in training. Only a loop is likely to want more, and what
+        # does can go on from its last timestamp.
+        positions = options.spec.max_tokens
+        usual = min(positions // 2, positions - len(prompt))
+        rules.max_new_tokens = max(usual, rules.min_new_tokens)
+    return rules
+
+
+def warmer_rules(first: Rules) -> Iterator[Rules]:
+    """Each has a fixed seed, so that the same request always gives the same text."""
+    for step, temperature in enumerate(_TEMPERATURES, start=1):
+        if temperature > first.temperature + 0.05:
+            rules = Rules()
+            rules.CopyFrom(first)
+            rules.num_beams = 1
+            rules.temperature = temperature
+            rules.seed = (first.seed + step) % 2**64
+            yield rules
+
+
+def least_bad(hypotheses: Sequence[Hypothesis], thresholds: Thresholds) -> Hypothesis:
+    """A loop is very sure of itself, so likelihood counts only among those without one."""
+    if sound := [h for h in hypotheses if not h.repeats(thresholds)]:
+        return max(sound, key=lambda hypothesis: hypothesis.avg_logprob)
+    return min(hypotheses, key=lambda hypothesis: hypothesis.compression_ratio)

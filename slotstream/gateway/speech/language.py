@@ -1,0 +1,85 @@
+"""Detects the language of a channel from its speech."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from slotstream.gateway.leases import Lease
+from slotstream.gateway.speech.options import Options
+from slotstream.gateway.speech.windows import Window
+from slotstream_protos.internal.decoder_pb2 import Probe, Rules
+
+# A cough or a greeting must not decide for a whole recording. Detection goes on until one
+# language has this many seconds of speech, each weighted by the model's confidence.
+_SETTLED = 6.0
+
+
+@dataclass(frozen=True)
+class Guess:
+    language: str
+    probability: float
+    weight: float
+
+
+class Language:
+    """The language that was given, or else the best guess so far."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._guesses: dict[int, Guess] = {}  # by offset, so that no window counts twice
+
+    @property
+    def settled(self) -> bool:
+        best = self.best()
+        return self._options.language is not None or (best is not None and best.weight >= _SETTLED)
+
+    def best(self) -> Guess | None:
+        weights: dict[str, float] = defaultdict(float)
+        for guess in self._guesses.values():
+            weights[guess.language] += guess.weight
+        if not weights:
+            return None
+        language, weight = max(weights.items(), key=lambda item: item[1])
+        probability = max(g.probability for g in self._guesses.values() if g.language == language)
+        return Guess(language, probability, weight)
+
+    async def of(self, window: Window, lease: Lease) -> str:
+        """The language to transcribe a window in, which the window has a say in."""
+        if self._options.language is not None:
+            return self._options.language
+        if not self.settled:
+            self._guesses[window.offset] = await self._detect(window, lease)
+        best = self.best()
+        assert best is not None
+        return best.language
+
+    async def guess(self, window: Window, lease: Lease) -> str:
+        """The same for a window that is not finished, and whose say is not kept."""
+        if self.settled:
+            return await self.of(window, lease)
+        guess, best = await self._detect(window, lease), self.best()
+        return best.language if best and best.weight > guess.weight else guess.language
+
+    def forget(self, window: Window) -> None:
+        """The window turned out to hold no speech."""
+        if not self.settled:
+            self._guesses.pop(window.offset, None)
+
+    async def _detect(self, window: Window, lease: Lease) -> Guess:
+        spec = self._options.spec
+        codes = {spec.languages[code]: code for code in self._options.candidates}
+        responses = lease.decode(
+            [spec.start_token],
+            Rules(max_new_tokens=1, allowed_tokens=codes),
+            probe=Probe(position=0, token=spec.no_speech_token),
+        )
+        answer = [response async for response in responses]
+        (token,) = (token for response in answer for token in response.tokens)
+        (logprob,) = (logprob for response in answer for logprob in response.logprobs)
+        probability = min(1.0, math.exp(logprob))
+        if window.speech is not None:
+            return Guess(codes[token], probability, probability * window.speech_after(0.0))
+        # The model names a language for silence too, and is often sure of it.
+        no_speech = answer[-1].finish.probe_probability
+        seconds = 0.0 if no_speech > self._options.thresholds.no_speech else window.seconds
+        return Guess(codes[token], probability, probability * seconds)

@@ -1,0 +1,125 @@
+"""Turns the chosen tokens of a window into timed text, and finds what they leave unsaid."""
+
+import asyncio
+import math
+from dataclasses import dataclass, field, replace
+
+from tokenizers import Tokenizer
+
+from model_runtime.families.whisper import SECONDS_PER_POSITION
+from slotstream.gateway.leases import Lease
+from slotstream.gateway.speech import segments, words
+from slotstream.gateway.speech.fallback import Hypothesis, text_only
+from slotstream.gateway.speech.options import Options
+from slotstream.gateway.speech.segments import Cue
+from slotstream.gateway.speech.windows import LONG_PAUSE, Window
+from slotstream.gateway.text import decode_text
+from slotstream_protos.internal.decoder_pb2 import Rules
+
+# Seconds of speech after the last timestamp. Any less is the timestamp's own error.
+_UNSAID = 0.8
+# What a window must get through, in seconds and tokens, for its rest to get an encoder pass.
+_MIN_PROGRESS = 0.5
+_MIN_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Passage:
+    """The final result of one encoder pass."""
+
+    window: Window
+    hypothesis: Hypothesis
+    cues: list[Cue] = field(default_factory=list)
+    rest: Window | None = None  # speech that the cues do not reach
+    cut_short: bool = False  # by a token limit, with no way to go on
+
+
+@dataclass(frozen=True)
+class PassageWriter:
+    options: Options
+    tokenizer: Tokenizer
+    lease: Lease
+    language: str
+
+    async def write(self, window: Window, hypothesis: Hypothesis) -> Passage:
+        cues = self._split(window, hypothesis)
+        if not hypothesis.stopped and self.options.timestamps:
+            cues = await self._close(cues, hypothesis, window.seconds)
+        closed = bool(cues) and cues[-1].closed
+        reached = cues[-1].end if closed else window.seconds
+        if self.options.word_timestamps or window.seconds - reached >= _UNSAID:
+            window = await measured(window)
+
+        rest = None
+        cut_short = not hypothesis.stopped and not closed
+        if window.speech is not None and window.speech_after(reached) >= _UNSAID:
+            if reached >= _MIN_PROGRESS:
+                rest = window.after(reached)
+            elif hypothesis.stopped:
+                cues[-1] = replace(cues[-1], end=window.seconds)
+            else:
+                cut_short = True
+        seconds = window.seconds if rest is None else reached
+        cues = await self._time(segments.fit_to_window(cues, seconds), window, seconds)
+        return Passage(window, hypothesis, cues, rest, cut_short)
+
+    def _split(self, window: Window, hypothesis: Hypothesis) -> list[Cue]:
+        spec = self.options.spec
+        tokens, logprobs = hypothesis.tokens, hypothesis.logprobs
+        if not self.options.timestamps:
+            tokens, logprobs = text_only(spec, tokens, logprobs)
+        cues = segments.split_at_timestamps(spec, tokens, logprobs, window.seconds)
+        return [cue for cue in cues if decode_text(self.tokenizer, cue.tokens).strip()]
+
+    async def _close(self, cues: list[Cue], hypothesis: Hypothesis, seconds: float) -> list[Cue]:
+        """Ends the text at a known time, after the token limit ended it just anywhere."""
+        if not cues or cues[-1].closed:
+            return cues
+        if len(cues) > 1:
+            return cues[:-1]
+        # There is no timestamp to go back to, so ask for one after the last whole word.
+        (cue,) = cues
+        partial = words.group_words(self.tokenizer, cue.tokens)[-1].token_count
+        if len(cue.tokens) - partial < _MIN_TOKENS:
+            return cues
+        spec = self.options.spec
+        first = spec.timestamps.first
+        times = range(_position(cue.start), _position(seconds) + 1)
+        rules = Rules(max_new_tokens=1, allowed_tokens=[first + time for time in times])
+        responses = self.lease.decode(hypothesis.prompt + hypothesis.tokens[:-partial], rules)
+        (token,) = [token async for response in responses for token in response.tokens]
+        end = (token - first) * SECONDS_PER_POSITION
+        return [Cue(cue.start, end, cue.tokens[:-partial], cue.logprobs[:-partial])]
+
+    async def _time(self, cues: list[Cue], window: Window, seconds: float) -> list[Cue]:
+        speech = window.speech or ()
+        cues = [segments.fit_to_speech(cue, speech) for cue in cues]
+        pauses = segments.long_pauses(speech) if self.options.timestamps else []
+        across = any(p.overlap(cue.start, cue.end) >= LONG_PAUSE for p in pauses for cue in cues)
+        if not cues or not (across or self.options.word_timestamps):
+            return cues
+
+        alignment = await self.lease.align(
+            self.options.prompts.start(self.language, timestamps=False),
+            [token for cue in cues for token in cue.tokens],
+            max(1, _position(seconds)),
+        )
+        times = [min(seconds, frame * SECONDS_PER_POSITION) for frame in alignment.frames]
+        grouped = [words.group_words(self.tokenizer, cue.tokens) for cue in cues]
+        timed = words.time_words(
+            [word for group in grouped for word in group], times, alignment.probabilities
+        )
+        tight = iter(words.tighten(timed, speech))
+        return [
+            part
+            for cue, group in zip(cues, grouped, strict=True)
+            for part in segments.split_at_pauses(cue, [next(tight) for _ in group], pauses)
+        ]
+
+
+async def measured(window: Window) -> Window:
+    return window if window.speech is not None else await asyncio.to_thread(window.measured)
+
+
+def _position(seconds: float) -> int:
+    return math.floor(seconds / SECONDS_PER_POSITION + 1e-6)

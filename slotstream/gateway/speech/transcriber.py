@@ -1,0 +1,142 @@
+"""The way of a window: lease, encode, decode until the text is sound, give it times."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from slotstream.gateway.leases import Lease
+from slotstream.gateway.requests import Request
+from slotstream.gateway.speech import fallback
+from slotstream.gateway.speech.draft import Draft
+from slotstream.gateway.speech.fallback import Hypothesis
+from slotstream.gateway.speech.language import Language
+from slotstream.gateway.speech.options import Options
+from slotstream.gateway.speech.passage import Passage, PassageWriter, measured
+from slotstream.gateway.speech.windows import Window
+from slotstream_protos.internal.decoder_pb2 import Rules
+
+# Windows of one request that may wait for a slot or the encoder. Two keep the encoder busy, and
+# another request's window never waits behind more.
+_QUEUED_WINDOWS = 2
+# Text that needed a higher temperature is too doubtful to prompt the next window with.
+_MAX_CONTEXT_TEMPERATURE = 0.5
+
+
+@dataclass
+class Channel:
+    language: Language
+    earlier: list[int]  # the text that prompts the next window
+
+
+class Transcriber:
+    """Transcribes the windows of one request, several at once if asked to."""
+
+    def __init__(self, request: Request, options: Options, channels: int) -> None:
+        self._request = request
+        self._options = options
+        self._tokenizer = request.model.tokenizer
+        self._queued = asyncio.Semaphore(_QUEUED_WINDOWS)
+        self.channels = [
+            Channel(Language(options), options.prompts.prompt) for _ in range(channels)
+        ]
+
+    def is_ready_for(self, channel: int) -> bool:
+        """Whether a window can start before the channel's earlier windows have ended."""
+        independent = not self._options.condition_on_previous_text
+        return independent and self.channels[channel].language.settled
+
+    async def transcribe(
+        self, window: Window, draft: Draft, send: Callable[[Passage], None]
+    ) -> None:
+        """Sends one passage, and more if decoding stops before the speech does."""
+        rest: Window | None = window
+        while rest is not None:
+            passage = await self._survive_lost_replicas(rest, draft)
+            tokens = [token for cue in passage.cues for token in cue.tokens]
+            draft.show(tokens, [logprob for cue in passage.cues for logprob in cue.logprobs])
+            draft.forget()
+            self._remember(passage, tokens)
+            send(passage)
+            rest = passage.rest
+
+    async def _survive_lost_replicas(self, window: Window, draft: Draft) -> Passage:
+        async for attempt in self._request.attempts():
+            with attempt:
+                draft.retract("revised")
+                passage = await self._run(window, draft, full=False)
+                passage = passage or await self._run(window, draft, full=True)
+                assert passage is not None
+                return passage
+        raise AssertionError("the last attempt raises")
+
+    async def _run(self, window: Window, draft: Draft, *, full: bool) -> Passage | None:
+        """None: the text is bad, and the cached tail may be to blame."""
+        options, channel = self._options, self.channels[window.channel]
+        async with self._encoded(window, full=full) as lease:
+            language = await channel.language.of(window, lease)
+            prompt = options.prompts.context(channel.earlier)
+            prompt += options.prompts.start(language, timestamps=options.timestamps)
+            rules = fallback.first_rules(options, prompt)
+            hypothesis = await self._decode(lease, prompt, rules, draft)
+
+            if hypothesis.no_speech_prob > options.thresholds.no_speech:
+                window = await measured(window)
+            failed = not hypothesis.passes(options.thresholds)
+            if failed and options.fallback and lease.approximate and not full:
+                self._request.count_fallback()
+                draft.retract("fallback")
+                return None
+            if self._is_silent(window, hypothesis):
+                draft.retract("no_speech")
+                channel.language.forget(window)
+                return Passage(window, hypothesis)
+            if failed and options.fallback:
+                if not full:
+                    self._request.count_fallback()
+                hypothesis = await self._fall_back(lease, hypothesis, rules, draft)
+            writer = PassageWriter(options, self._tokenizer, lease, language)
+            return await writer.write(window, hypothesis)
+
+    @contextlib.asynccontextmanager
+    async def _encoded(self, window: Window, *, full: bool) -> AsyncIterator[Lease]:
+        beams = max(1, self._options.rules.num_beams)
+        async with contextlib.AsyncExitStack() as stack:
+            async with self._queued:
+                leasing = self._request.lease(window.samples.tobytes(), sequences=beams, full=full)
+                lease = await stack.enter_async_context(leasing)
+                await lease.encode()
+            yield lease
+
+    async def _decode(
+        self, lease: Lease, prompt: list[int], rules: Rules, draft: Draft
+    ) -> Hypothesis:
+        spec = self._options.spec
+        return await fallback.decode(lease, spec, self._tokenizer, prompt, rules, draft.add)
+
+    def _is_silent(self, window: Window, hypothesis: Hypothesis) -> bool:
+        """The model's word for it is not enough: its text must be poor, or the detector agree."""
+        thresholds = self._options.thresholds
+        doubted = hypothesis.unsure(thresholds) or not window.speech
+        return hypothesis.no_speech_prob > thresholds.no_speech and doubted
+
+    async def _fall_back(
+        self, lease: Lease, first: Hypothesis, rules: Rules, draft: Draft
+    ) -> Hypothesis:
+        tried = [first]
+        for warmer in fallback.warmer_rules(rules):
+            draft.retract("fallback")
+            tried.append(await self._decode(lease, first.prompt, warmer, draft))
+            if tried[-1].passes(self._options.thresholds):
+                return tried[-1]
+        return fallback.least_bad(tried, self._options.thresholds)
+
+    def _remember(self, passage: Passage, tokens: list[int]) -> None:
+        options, channel = self._options, self.channels[passage.window.channel]
+        if not options.condition_on_previous_text:
+            return
+        doubtful = passage.hypothesis.temperature > _MAX_CONTEXT_TEMPERATURE
+        if tokens and (doubtful or passage.hypothesis.repeats(options.thresholds)):
+            channel.earlier = options.prompts.prompt
+        else:
+            channel.earlier = options.prompts.trim(channel.earlier + tokens)

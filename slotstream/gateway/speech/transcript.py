@@ -1,0 +1,127 @@
+"""Makes a request's events: numbers windows and segments, orders them, and gathers warnings."""
+
+import bisect
+from collections.abc import Iterable, Iterator, Sequence
+
+from slotstream.gateway.requests import Request
+from slotstream.gateway.speech.language import Language
+from slotstream.gateway.speech.options import Options
+from slotstream.gateway.speech.passage import Passage
+from slotstream.gateway.speech.segments import Cue
+from slotstream.gateway.text import decode_text
+from slotstream_protos.v1 import events_pb2
+from slotstream_protos.v1.events_pb2 import Done, Event, Retract, Segment, TextDelta
+
+Update = TextDelta | Retract | Passage
+
+_MAX_WARNINGS = 20
+# Seconds of what sounds like speech, and gave no text, that deserve a warning.
+_MISSED_SPEECH = 1.0
+
+
+class Transcript:
+    """Takes each window's updates in turn. A passage is a window's last update."""
+
+    def __init__(self, request: Request, options: Options, channels: int) -> None:
+        self._tokenizer = request.model.tokenizer
+        self._options = options
+        self._interleaved = channels > 1
+        self._window = 0
+        self._segments = 0
+        self._held: list[Segment] = []  # by start; another channel may still come before them
+        self._cut_short = False
+        self._warnings: list[str] = []
+        self._further_warnings = 0
+
+    def add(self, update: Update) -> Iterator[Event]:
+        if isinstance(update, Passage):
+            for cue in update.cues:
+                bisect.insort(self._held, self._segment(update, cue), key=lambda s: s.start)
+            self._check(update)
+            self._window += 1
+            if not self._interleaved:
+                yield from self.release(before=float("inf"))
+        else:
+            update.window = self._window
+            yield Event(delta=update) if isinstance(update, TextDelta) else Event(retract=update)
+
+    def release(self, before: float) -> Iterator[Event]:
+        """Call it once no window that is still to come starts before this time."""
+        while self._held and self._held[0].start < before:
+            segment = self._held.pop(0)
+            segment.id = self._segments
+            self._segments += 1
+            yield Event(segment=segment)
+
+    def finish(
+        self, seconds: float, languages: Iterable[Language], warnings: Sequence[str] = ()
+    ) -> Iterator[Event]:
+        yield from self.release(before=float("inf"))
+        done = Done(
+            finish_reason=(
+                events_pb2.FINISH_REASON_LENGTH
+                if self._cut_short
+                else events_pb2.FINISH_REASON_STOP
+            ),
+            warnings=[*self._options.prompts.warnings, *warnings, *self._warnings],
+            language=self._options.language or "",
+            duration=seconds,
+        )
+        if self._further_warnings:
+            done.warnings.append(f"and {self._further_warnings} more such windows")
+        if guesses := [guess for language in languages if (guess := language.best())]:
+            best = max(guesses, key=lambda guess: guess.weight)
+            done.language, done.language_probability = best.language, best.probability
+        yield Event(done=done)
+
+    def _segment(self, passage: Passage, cue: Cue) -> Segment:
+        window, hypothesis = passage.window, passage.hypothesis
+
+        def clock(seconds: float) -> float:
+            # Rounded down to milliseconds, so that no time lies past the end of the recording.
+            return int((window.start + seconds) * 1000 + 1e-6) / 1000
+
+        words = [
+            events_pb2.Word(
+                word=word.text,
+                start=clock(word.start),
+                end=clock(word.end),
+                probability=word.probability,
+            )
+            for word in cue.words
+        ]
+        return Segment(
+            seek=int(window.start * 100),
+            start=clock(cue.start),
+            end=clock(cue.end),
+            text=decode_text(self._tokenizer, cue.tokens),
+            tokens=cue.tokens,
+            logprobs=cue.logprobs,
+            temperature=hypothesis.temperature,
+            avg_logprob=hypothesis.avg_logprob,
+            compression_ratio=hypothesis.compression_ratio,
+            no_speech_prob=hypothesis.no_speech_prob,
+            words=words if self._options.word_timestamps else (),
+            channel=window.channel,
+            window=self._window,
+        )
+
+    def _check(self, passage: Passage) -> None:
+        window, thresholds = passage.window, self._options.thresholds
+        self._cut_short |= passage.cut_short
+        if passage.cut_short:
+            problem = "the token limit cut the text short"
+        elif passage.cues and passage.hypothesis.repeats(thresholds):
+            problem = "the text repeats itself, and may be wrong"
+        elif passage.cues and passage.hypothesis.unsure(thresholds):
+            problem = "the model is unsure of the text"
+        elif not passage.cues and window.speech and window.speech_after(0.0) >= _MISSED_SPEECH:
+            problem = "there may be speech, but the model gave no text for it"
+        else:
+            return
+        if len(self._warnings) == _MAX_WARNINGS:
+            self._further_warnings += 1
+            return
+        where = f"from {window.start:.1f} to {window.start + window.seconds:.1f} s"
+        channel = f" on channel {window.channel}" if self._interleaved else ""
+        self._warnings.append(f"{where}{channel} {problem}")

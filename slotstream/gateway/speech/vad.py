@@ -1,0 +1,121 @@
+"""Finds speech with Silero's voice activity detector."""
+
+import functools
+import importlib.metadata
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from model_runtime.families.whisper import SAMPLE_RATE
+
+Samples = NDArray[np.float32]
+
+FRAME = 512  # samples for each probability
+FRAME_SECONDS = FRAME / SAMPLE_RATE
+_CONTEXT = 64  # samples of the frame before, which the model sees too
+
+# Lower than Silero's own 0.5, because lost speech costs more than a silent window does.
+_THRESHOLD = 0.25
+# A run of frames is speech once its probabilities add up to this: 0.1 s if the model is sure.
+_EVIDENCE = 3.0
+
+# The model misses faint speech, above all after loud speech. So it hears each frame amplified
+# until the loudest of the last second has this peak.
+_PEAK = 0.1
+_MAX_GAIN = 100.0
+_GAIN_FRAMES = 32
+
+# `speaks_throughout` listens to four frames in every 24.
+_GLANCE_FRAMES, _GLANCE_PERIOD = 4, 24
+
+
+class Span(NamedTuple):
+    """In seconds."""
+
+    start: float
+    end: float
+
+    def overlap(self, start: float, end: float) -> float:
+        """The seconds in common, or minus the seconds between."""
+        return min(self.end, end) - max(self.start, start)
+
+
+class Detector:
+    """Follows one channel. It costs about 2 ms for each second of audio."""
+
+    def __init__(self) -> None:
+        self._rest: Samples = np.zeros(_CONTEXT, np.float32)
+        self._peaks: Samples = np.zeros(_GAIN_FRAMES - 1, np.float32)
+        self._hidden = self._cell = np.zeros((1, 1, 128), np.float32)
+
+    def feed(self, samples: Samples) -> Samples:
+        """The probability of speech in each frame that these samples complete."""
+        frames = self._frames(samples)
+        return self._listen(frames) if len(frames) else np.zeros(0, np.float32)
+
+    def speaks_throughout(self, samples: Samples) -> bool:
+        """A glance at a whole clip, at a sixth of the cost. True rules out a pause of 2 s."""
+        frames = self._frames(samples)
+        starts = np.arange(0, len(frames) - _GLANCE_FRAMES, _GLANCE_PERIOD)
+        if len(starts) < 3:
+            return False
+        glances = frames[(starts[:, None] + np.arange(_GLANCE_FRAMES)).ravel()]
+        heard = self._listen(glances)[_GLANCE_FRAMES - 1 :: _GLANCE_FRAMES] > 0.8
+        return bool((heard[1:] | heard[:-1]).all())
+
+    def _frames(self, samples: Samples) -> Samples:
+        joined = np.concatenate([self._rest, samples])
+        count = (len(joined) - _CONTEXT) // FRAME
+        self._rest = joined[count * FRAME :].copy()
+        if not count:
+            return np.zeros((0, _CONTEXT + FRAME), np.float32)
+        frames = sliding_window_view(joined, _CONTEXT + FRAME)[::FRAME]
+        peaks = np.concatenate([self._peaks, np.abs(frames).max(axis=1)])
+        self._peaks = peaks[count:]
+        recent = sliding_window_view(peaks, _GAIN_FRAMES).max(axis=1)
+        amplified: Samples = frames * (_PEAK / recent.clip(_PEAK / _MAX_GAIN, _PEAK))[:, None]
+        return amplified
+
+    def _listen(self, frames: Samples) -> Samples:
+        inputs = {"input": frames, "h": self._hidden, "c": self._cell}
+        outputs = _model().run(["speech_probs", "hn", "cn"], inputs)
+        probabilities: Samples = outputs[0].ravel()
+        self._hidden, self._cell = outputs[1:]
+        return probabilities
+
+
+def speech_frames(probabilities: Samples) -> list[tuple[int, int]]:
+    """Each run of speech, as its first frame and the frame after its last."""
+    changes = np.diff(probabilities >= _THRESHOLD, prepend=False, append=False)
+    runs = np.flatnonzero(changes).reshape(-1, 2).tolist()
+    return [(start, end) for start, end in runs if probabilities[start:end].sum() >= _EVIDENCE]
+
+
+def speech_spans(probabilities: Samples) -> tuple[Span, ...]:
+    runs = speech_frames(probabilities)
+    return tuple(Span(start * FRAME_SECONDS, end * FRAME_SECONDS) for start, end in runs)
+
+
+def warm_up() -> None:
+    """Loads the model. Blocking."""
+    Detector().feed(np.zeros(FRAME, np.float32))
+
+
+@functools.cache
+def _model() -> Any:
+    # Read when onnxruntime loads. The server reports to no other host.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    # The cores belong to the encoder and the decoder.
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.enable_cpu_mem_arena = False
+    # Importing silero_vad would import torch.
+    package = importlib.metadata.distribution("silero-vad")
+    path = package.locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
+    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])

@@ -1,0 +1,169 @@
+"""Cuts a stream of audio into windows at its pauses, holding no more than one window of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from model_runtime.families.whisper import SAMPLE_RATE, WINDOW_SAMPLES
+from slotstream.gateway.speech.vad import (
+    FRAME,
+    FRAME_SECONDS,
+    Detector,
+    Samples,
+    Span,
+    speech_frames,
+    speech_spans,
+)
+
+# No cue spans a pause this long, and no window begins or ends with one.
+LONG_PAUSE = 2.0
+# What is kept of such a pause, for soft sounds that the detector misses.
+_MARGIN = 0.5
+# What a second of unused window costs, where a cut in the middle of a word costs about 1.5.
+_COST_PER_SECOND = 0.06
+
+
+@dataclass(frozen=True)
+class Window:
+    samples: Samples
+    offset: int  # samples before it in the recording
+    channel: int = 0
+    speech: tuple[Span, ...] | None = None  # from the window's start; None until measured
+
+    @property
+    def start(self) -> float:
+        return self.offset / SAMPLE_RATE
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / SAMPLE_RATE
+
+    def measured(self) -> "Window":
+        return replace(self, speech=speech_spans(Detector().feed(self.samples)))
+
+    def speech_after(self, seconds: float) -> float:
+        assert self.speech is not None
+        return sum(max(0.0, span.overlap(seconds, self.seconds)) for span in self.speech)
+
+    def after(self, seconds: float) -> "Window":
+        """The rest of the window, from a little before its next speech."""
+        assert self.speech is not None
+        later = [span for span in self.speech if span.end > seconds]
+        skip = round(max(seconds, later[0].start - _MARGIN) * SAMPLE_RATE)
+        shift = skip / SAMPLE_RATE
+        speech = tuple(Span(max(0.0, span.start - shift), span.end - shift) for span in later)
+        return Window(self.samples[skip:], self.offset + skip, self.channel, speech)
+
+
+@dataclass(frozen=True)
+class Pacing:
+    """When a window ends. All in seconds."""
+
+    longest: float
+    # A pause of this length ends it. From the first to the second, as the window fills.
+    pause_when_empty: float
+    pause_when_full: float
+
+    def pause(self, filled: float) -> float:
+        bounds = (self.pause_when_empty, self.pause_when_full)
+        return float(np.interp(filled, (0.0, self.longest), bounds))
+
+
+_FULL = WINDOW_SAMPLES / SAMPLE_RATE
+# A window costs much the same however full it is, so it holds all but the longest pauses...
+FILE = Pacing(_FULL, 5.0, LONG_PAUSE)
+# ...unless it is one cue.
+UNTIMED_FILE = Pacing(_FULL, LONG_PAUSE, LONG_PAUSE)
+# Short enough to decode again every second, long enough to give the model some context.
+LIVE = Pacing(15.0, 0.9, 0.25)
+
+
+class Cutter:
+    """Cuts one channel. Without probabilities, all of it is kept and cut where it is quietest."""
+
+    def __init__(self, pacing: Pacing, channel: int = 0) -> None:
+        self._pacing = pacing
+        self._channel = channel
+        self._samples: Samples = np.zeros(0, np.float32)
+        self._probabilities: Samples = np.zeros(0, np.float32)
+        self._measured = True
+        self.offset = 0  # no later window starts before this sample
+
+    def feed(self, samples: Samples, probabilities: Samples | None) -> list[Window]:
+        self._samples = np.concatenate([self._samples, samples])
+        if probabilities is None:
+            self._measured = False
+            self._probabilities = np.ones(len(self._samples) // FRAME, np.float32)
+        else:
+            self._probabilities = np.concatenate([self._probabilities, probabilities])
+        windows = []
+        while (runs := self._skip_silence()) and (end := self._find_end(runs)):
+            windows.append(self._window(end * FRAME))
+            self._drop(end)
+        return windows
+
+    def unfinished(self) -> Window | None:
+        """The speech that no window has taken yet. At the end of the input, the last window."""
+        if speech_frames(self._probabilities):
+            return self._window(len(self._samples))
+        if not self._measured and len(self._samples):
+            return Window(self._samples, self.offset, self._channel)
+        return None
+
+    def _skip_silence(self) -> list[tuple[int, int]]:
+        runs = speech_frames(self._probabilities)
+        if not self._measured:
+            return runs
+        if not runs:
+            # Twice the pause, since the last frames may yet turn out to be the start of speech.
+            self._drop(max(0, len(self._probabilities) - 2 * _frames(LONG_PAUSE)))
+        elif runs[0][0] >= _frames(LONG_PAUSE):
+            self._drop(runs[0][0] - _frames(_MARGIN))
+            return speech_frames(self._probabilities)
+        return runs
+
+    def _find_end(self, runs: Sequence[tuple[int, int]]) -> int | None:
+        """The frame before which the first window ends, if that is known yet."""
+        longest = round(self._pacing.longest * SAMPLE_RATE)
+        next_starts = [start for start, _ in runs[1:]] + [len(self._probabilities)]
+        for (_, end), next_start in zip(runs, next_starts, strict=True):
+            pause = self._pacing.pause(end * FRAME_SECONDS)
+            cut = end + _frames(min(_MARGIN, pause / 2))
+            if next_start - end >= _frames(pause) and cut * FRAME <= longest:
+                return cut
+        return self._best_cut(longest // FRAME) if len(self._samples) > longest else None
+
+    def _best_cut(self, limit: int) -> int:
+        """The clearest pause in the last third of the window, a late one if several will do."""
+        frames = self._samples[: limit * FRAME].reshape(limit, FRAME)
+        loudness = frames.std(axis=1)
+        # The detector passes over the short gaps between words; loudness shows them.
+        loudness = np.minimum(1.0, loudness / (np.percentile(loudness, 75) + 1e-9))
+        unused = np.arange(limit, 0, -1) * FRAME_SECONDS
+        cost = _smooth(self._probabilities[:limit], 7) + _smooth(loudness, 5)
+        earliest = limit * 2 // 3
+        return earliest + int((cost + unused * _COST_PER_SECOND)[earliest:].argmin())
+
+    def _window(self, length: int) -> Window:
+        if not self._measured:
+            return Window(self._samples[:length].copy(), self.offset, self._channel)
+        speech = speech_spans(self._probabilities[: length // FRAME])
+        if speech and length / SAMPLE_RATE - speech[-1].end >= LONG_PAUSE:
+            length = round((speech[-1].end + _MARGIN) * SAMPLE_RATE)
+        return Window(self._samples[:length].copy(), self.offset, self._channel, speech)
+
+    def _drop(self, frames: int) -> None:
+        self._samples = self._samples[frames * FRAME :]
+        self._probabilities = self._probabilities[frames:]
+        self.offset += frames * FRAME
+
+
+def _frames(seconds: float) -> int:
+    return round(seconds / FRAME_SECONDS)
+
+
+def _smooth(values: Samples, width: int) -> Samples:
+    """A moving mean. What lies past the ends counts as loud speech."""
+    padded = np.pad(values, width // 2, constant_values=1.0)
+    return np.convolve(padded, np.full(width, 1 / width), mode="valid").astype(np.float32)
