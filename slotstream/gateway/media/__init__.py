@@ -1,1 +1,1 @@
-"""Internal: turns uploads into samples and pixels. Everything here blocks, so run it in a thread."""
+"""Internal: turns uploads into samples and pixels. All of it blocks, so run it in a thread."""

@@ -1,8 +1,7 @@
 """Reads a recording of any length as blocks of 16 kHz samples, in constant memory."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import BinaryIO, Self
 
 import av
@@ -11,18 +10,25 @@ import numpy as np
 from model_runtime.families.whisper import SAMPLE_RATE
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.media.clock import Clock
-from slotstream.gateway.media.container import choose_track, open_container, unused_tracks
-from slotstream.gateway.media.damage import lacks_its_end, tag_bytes
-from slotstream.gateway.media.samples import Mixer, Resampler, Samples, finite
-from slotstream.gateway.media.track import Lost, format_name, read_frames, read_packets, seconds_of
+from slotstream.gateway.media.frames import Lost, read_frames
+from slotstream.gateway.media.joins import split_joined_files
+from slotstream.gateway.media.samples import (
+    LOUDEST_DECODED,
+    LOUDEST_STORED,
+    Mixer,
+    Resampler,
+    Samples,
+    mute_nonsense,
+)
+from slotstream.gateway.media.track import Track
+from slotstream.gateway.media.truncation import lacks_its_end
 from slotstream.gateway.media.upload import Upload
 
 BLOCK_SAMPLES = 10 * SAMPLE_RATE
 MAX_CHANNELS = 64
 # Far below this, one packet would resample to gigabytes.
 _SAMPLE_RATES = range(2_000, 3_072_001)
-# Formats whose header states the duration. For the others FFmpeg estimates it.
-_STATED_DURATION = ("aiff", "flac", "matroska", "mov", "w64", "wav")
+_PLACES_NAMED = 5  # in the warning about damage
 
 
 class AudioReader:
@@ -36,26 +42,26 @@ class AudioReader:
         split_channels: bool = False,
         max_seconds: float,
     ) -> None:
-        whole = Upload(file)
-        # A large cover picture would hide the format behind it.
-        self._upload = whole.after(tag_bytes(whole, 0)) if whole.peek(0, 3) == b"ID3" else whole
+        self._track_number = track
         self._max_seconds = max_seconds
-        self._damaged_at: list[float] = []  # the first few places
-        with contextlib.ExitStack() as stack:
-            self._container = stack.enter_context(open_container(self._upload))
-            self._format = format_name(self._container)
-            self._stream = choose_track(self._container, self._upload, track)
-            self._check_duration(track)
-            self.warnings = unused_tracks(self._container, self._stream) if track is None else []
-            self._frames, first = self._peek()
-            self.channels = first.layout.nb_channels if split_channels and first else 1
-            stack.pop_all()
+        self._seconds = 0.0  # of the joined files before the present one
+        self._damaged_at: list[float] = []
+        self._files = split_joined_files(Upload(file))
+        self._track = Track(next(self._files), track)
+        try:
+            self._check_stated_duration()
+            self._frames, first = _peek(read_frames(self._track))
+        except SlotstreamError:
+            self._track.close()
+            raise
+        self.channels = first.layout.nb_channels if split_channels else 1
+        self.warnings = self._track.unused_tracks() if track is None else []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._container.close()
+        self._track.close()
 
     def blocks(self) -> Iterator[Samples]:
         """float32 [channels, samples], from 0 on the container's clock, with silence in gaps."""
@@ -71,68 +77,65 @@ class AudioReader:
             yield np.concatenate(held, axis=1)
 
     def _pieces(self) -> Iterator[Samples]:
-        clock = Clock(self._format, (self._container.start_time or 0) / av.time_base)
+        cut_short = yield from self._play(self._frames)
+        for file in self._files:
+            if cut_short:
+                self._note_damage(self._seconds)
+            self._track.close()
+            try:
+                self._track = Track(file, self._track_number)
+            except SlotstreamError:
+                cut_short = True
+                break
+            self._check_stated_duration()
+            cut_short = yield from self._play(read_frames(self._track))
+        if places := [f"{place:.1f} s" for place in self._damaged_at]:
+            more = " and later" if places[_PLACES_NAMED:] else ""
+            self.warnings.append(
+                f"the audio is damaged or missing at {', '.join(places[:_PLACES_NAMED])}{more}; "
+                "silence was put in its place"
+            )
+        if cut_short:
+            self.warnings.append(f"the file is cut short: it ends early, at {self._seconds:.1f} s")
+
+    def _play(self, frames: Iterator[av.AudioFrame | Lost]) -> Generator[Samples, None, bool]:
+        """The present track's sound. Returns whether its file was cut short."""
+        track = self._track
+        clock = Clock(track.format, track.origin)
+        stored = track.stream.codec_context.name.startswith(("pcm_", "wavpack"))
         run: _Run | None = None
-        for frame in self._frames:
+        for frame in frames:
             if isinstance(frame, Lost):
                 clock.expect_a_gap()
-                pause, damage = frame.seconds, frame.damage
+                pause, damage, length = frame.seconds, frame.damage, 0.0
             elif placed := clock.place(frame.time):
-                pause, damage = placed[0], placed[1] and run is not None
+                pause, jumped = placed
+                damage, length = jumped and clock.position > 0, frame.samples / frame.sample_rate
             else:
                 continue
             if damage:
-                self._note_damage(clock.position)
-            clock.position += pause
-            if isinstance(frame, av.AudioFrame):
-                clock.position += frame.samples / frame.sample_rate
-            if clock.position > self._max_seconds:
+                self._note_damage(self._seconds + clock.position)
+            clock.position += pause + length
+            if self._seconds + clock.position > self._max_seconds:
                 raise self._too_long()
-            if run and (pause or not (isinstance(frame, Lost) or run.takes(frame))):
+            if run and (pause or isinstance(frame, Lost) or not run.takes(frame)):
                 yield from run.add(None)
                 run = None
-            if pause:
-                yield from self._silence(pause)
-            if isinstance(frame, av.AudioFrame):
-                run = run or _Run(frame, self.channels)
+            for left in range(round(pause * SAMPLE_RATE), 0, -BLOCK_SAMPLES):
+                yield np.zeros((self.channels, min(left, BLOCK_SAMPLES)), np.float32)
+            if not isinstance(frame, Lost):
+                run = run or _Run(
+                    frame, self.channels, LOUDEST_STORED if stored else LOUDEST_DECODED
+                )
                 yield from run.add(frame)
         if run:
             yield from run.add(None)
-        self._warn_of_damage(clock.position)
+        self._seconds += clock.position
+        return lacks_its_end(track, clock.position)
 
-    def _silence(self, seconds: float) -> Iterator[Samples]:
-        for left in range(round(seconds * SAMPLE_RATE), 0, -BLOCK_SAMPLES):
-            yield np.zeros((self.channels, min(left, BLOCK_SAMPLES)), np.float32)
-
-    def _peek(self) -> tuple[Iterator[av.AudioFrame | Lost], av.AudioFrame | None]:
-        """All frames, and the first with sound: a header may not know the channels."""
-        frames = read_frames(self._container, self._stream, self._upload)
-        lost: Lost | None = None
-        for frame in frames:
-            if isinstance(frame, av.AudioFrame):
-                return itertools.chain([lost, frame] if lost else [frame], frames), frame
-            lost = Lost(frame.seconds + (lost.seconds if lost else 0))
-        if lost:
-            raise invalid("cannot read the audio: all of it is damaged or encrypted")
-        raise invalid("cannot read the audio: the file has a header, but no sound after it")
-
-    def _check_duration(self, track: int | None) -> None:
-        seconds = (self._container.duration or 0) / av.time_base
-        if self._format == "matroska":  # It states when it ends.
-            seconds -= (self._container.start_time or 0) / av.time_base
-        elif self._stream.duration and self._stream.time_base:
-            seconds = float(self._stream.duration * self._stream.time_base)
-        if 0 < seconds <= self._max_seconds:
-            return
-        if seconds > 0 and self._format in _STATED_DURATION:
+    def _check_stated_duration(self) -> None:
+        if self._track.is_longer_than(self._max_seconds - self._seconds):
             raise self._too_long()
-        # Adding up packets is far quicker than finding out by transcribing up to the limit.
-        upload = self._upload.after(0)
-        with open_container(upload) as container:
-            packets = read_packets(container, choose_track(container, upload, track))
-            totals = itertools.accumulate(map(seconds_of, filter(None, packets)))
-            if any(total > self._max_seconds for total in totals):
-                raise self._too_long()
 
     def _too_long(self) -> SlotstreamError:
         return invalid(
@@ -141,29 +144,35 @@ class AudioReader:
 
     def _note_damage(self, seconds: float) -> None:
         places = self._damaged_at
-        if len(places) < 6 and (not places or seconds > places[-1] + 1):
+        if len(places) <= _PLACES_NAMED and (not places or seconds > places[-1] + 1):
             places.append(seconds)
 
-    def _warn_of_damage(self, seconds: float) -> None:
-        if places := [f"{place:.1f} s" for place in self._damaged_at]:
-            where = ", ".join(places[:5]) + (" and later" if places[5:] else "")
-            self.warnings.append(
-                f"the audio is damaged or missing at {where}; silence was put in its place"
-            )
-        if lacks_its_end(self._upload, self._format, self._stream):
-            self.warnings.append(f"the file is cut short: its audio ends early, at {seconds:.1f} s")
+
+def _peek(
+    frames: Iterator[av.AudioFrame | Lost],
+) -> tuple[Iterator[av.AudioFrame | Lost], av.AudioFrame]:
+    """All the frames, and the first that has sound: a header may not know the channels."""
+    lost: Lost | None = None
+    for frame in frames:
+        if isinstance(frame, av.AudioFrame):
+            return itertools.chain([lost] if lost else [], [frame], frames), frame
+        lost = Lost(frame.seconds + (lost.seconds if lost else 0))
+    if lost:
+        raise invalid("cannot read the audio: all of it is damaged or encrypted")
+    raise invalid("cannot read the audio: the file has a header, but is empty of sound")
 
 
 class _Run:
     """Unbroken frames of one rate, format and layout, turned into the reader's channels."""
 
-    def __init__(self, first: av.AudioFrame, channels: int) -> None:
+    def __init__(self, first: av.AudioFrame, channels: int, loudest: float) -> None:
         if first.sample_rate not in _SAMPLE_RATES:
             raise invalid(f"the audio's sample rate, {first.sample_rate} Hz, is not a usable one")
         if first.layout.nb_channels > MAX_CHANNELS:
             raise invalid(f"the audio has more channels than the limit of {MAX_CHANNELS}")
         self._kind = _kind(first)
         self._channels = channels
+        self._loudest = loudest
         self._resampler = Resampler()
         # The last of the reader's channels takes all that are left over.
         self._mixer = Mixer([channel.name for channel in first.layout.channels][channels - 1 :])
@@ -181,7 +190,7 @@ class _Run:
             self._held.append(piece)
             self._count += piece.shape[1]
         if self._count >= (SAMPLE_RATE if frame else 1):
-            samples = finite(np.concatenate(self._held, axis=1))
+            samples = mute_nonsense(np.concatenate(self._held, axis=1), self._loudest)
             self._held, self._count = [], 0
             yield self._fit(samples)
 

@@ -82,7 +82,7 @@ def _decode(image: Image.Image, upload: Upload, size: int) -> tuple[Image.Image,
     with _one_huge_image if huge else contextlib.nullcontext():
         damaged = image.format == "PNG" and not _checksums_hold(upload)
         if image.format == "HEIF":  # Its plugin would turn a failure into a black picture.
-            image = pi_heif.open_heif(upload.after(0)).to_pillow()
+            image = pi_heif.open_heif(upload.view()).to_pillow()
         upload.read_past_end = False
         image.load()
         damaged |= upload.read_past_end
@@ -96,7 +96,7 @@ def _decode(image: Image.Image, upload: Upload, size: int) -> tuple[Image.Image,
 
 def _checksums_hold(png: Upload) -> bool:
     try:
-        Image.open(png.after(0), formats=["PNG"]).verify()
+        Image.open(png.view(), formats=["PNG"]).verify()
     except (OSError, SyntaxError):
         return False
     return True

@@ -4,7 +4,7 @@ import av
 import numpy as np
 
 from slotstream.errors import invalid
-from slotstream.gateway.media.samples import Resampler, Samples, finite
+from slotstream.gateway.media.samples import Resampler, Samples, mute_nonsense
 from slotstream_protos.v1 import speech_pb2
 
 MIN_SAMPLE_RATE = 8_000
@@ -24,9 +24,8 @@ class PcmDecoder:
 
     def __init__(self, sample_rate: int, encoding: speech_pb2.Encoding) -> None:
         if not MIN_SAMPLE_RATE <= sample_rate <= MAX_SAMPLE_RATE:
-            raise invalid(
-                f"sample_rate must be from {MIN_SAMPLE_RATE} to {MAX_SAMPLE_RATE}, not {sample_rate}"
-            )
+            rates = f"from {MIN_SAMPLE_RATE} to {MAX_SAMPLE_RATE}"
+            raise invalid(f"sample_rate must be {rates}, not {sample_rate}")
         if encoding not in _ENCODINGS:
             raise invalid(f"encoding must be PCM_S16LE, PCM_F32LE or MULAW, not {encoding}")
         codec, self._width = _ENCODINGS[encoding]
@@ -51,4 +50,4 @@ class PcmDecoder:
 
 
 def _join(pieces: list[Samples]) -> Samples:
-    return finite(np.concatenate(pieces, axis=1)[0]) if pieces else np.zeros(0, np.float32)
+    return mute_nonsense(np.concatenate(pieces, axis=1)[0]) if pieces else np.zeros(0, np.float32)

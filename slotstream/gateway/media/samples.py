@@ -10,8 +10,10 @@ from model_runtime.families.whisper import SAMPLE_RATE
 
 Samples = NDArray[np.float32]
 
-# Floats may pass full scale, even as far as 16-bit integers go. Beyond that they are damage.
-_LOUDEST = 32_768.0
+# Stored floats may pass full scale, even as far as 16-bit integers go.
+LOUDEST_STORED = 32_768.0
+# Lossy codecs overshoot a little. Given damaged bits, they make noise that drowns a whole window.
+LOUDEST_DECODED = 4.0
 _MIX_SAMPLES = SAMPLE_RATE  # the stretch that shares one set of weights
 _FADE_SAMPLES = SAMPLE_RATE // 100
 _OPPOSED = -0.25  # a correlation below this means that a channel is wired backwards
@@ -28,10 +30,11 @@ class Resampler:
         return [np.asarray(out.to_ndarray(), np.float32) for out in self._resampler.resample(frame)]
 
 
-def finite(samples: Samples) -> Samples:
-    if np.abs(samples).max(initial=0) <= _LOUDEST:
+def mute_nonsense(samples: Samples, loudest: float = LOUDEST_STORED) -> Samples:
+    """Zeroes what is not a number, or too loud to be sound."""
+    if np.abs(samples).max(initial=0) <= loudest:
         return samples
-    return np.where(np.abs(samples) <= _LOUDEST, samples, np.float32(0))
+    return np.where(np.abs(samples) <= loudest, samples, np.float32(0))
 
 
 class Mixer:

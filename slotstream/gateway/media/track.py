@@ -1,109 +1,157 @@
-"""Decodes one audio track as far as it can be read, and says where sound was lost."""
+"""Opens a recording, and nothing that it names, and chooses its audio track."""
 
+import contextlib
+import functools
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import TypeAlias
 
 import av
 from av.container import InputContainer
-from av.stream import Discard
+from av.stream import Discard, Disposition
 
-from slotstream.gateway.media.damage import tag_bytes
+from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.media.upload import Upload
 
-# Streams of frames with no clock, by the first byte of a frame. Only bytes tell what is missing.
-_BARE_STREAMS = {"mp3": 0xFF, "aac": 0xFF, "ac3": 0x0B, "eac3": 0x0B}
-# In these codecs a packet of zeros is sound like any other.
-_SAMPLE_CODECS = ("pcm_", "adpcm_", "dsd_", "g72", "gsm")
-# No longer than this, a packet only marks a pause, as telephone codecs do.
-_EMPTY_PACKET_BYTES = 8
+# Formats that hold their own sound. Playlists (hls, concat, dash, sdp) are not among them.
+_FORMATS = (
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dsf,dss,dts,dv,eac3,flac,flv,live_flv,loas,matroska,mov,"
+    "mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,qcp,rm,tak,truehd,tta,voc,w64,wav,wtv,wv"
+)
+# Formats whose header states the duration. For the others FFmpeg estimates it.
+_STATED_DURATION = ("aiff", "flac", "matroska", "mov", "w64", "wav")
 _READ_ERRORS_IN_A_ROW = 100
 
-
-@dataclass(frozen=True)
-class Lost:
-    seconds: float
-    damage: bool = True
+AudioPacket: TypeAlias = "av.Packet[av.AudioStream]"
 
 
-def format_name(container: InputContainer) -> str:
-    return container.format.name.split(",")[0]
+class Track:
+    """One audio track of an open file. `number` counts audio tracks; None is a player's choice."""
 
-
-def read_packets(container: InputContainer, stream: av.AudioStream) -> Iterator[av.Packet | None]:
-    """The track's packets, with None where the container could not be read."""
-    for other in container.streams:
-        if other.index != stream.index:
-            other.discard = Discard.all
-    errors = 0
-    while errors < _READ_ERRORS_IN_A_ROW:
+    def __init__(self, upload: Upload, number: int | None) -> None:
+        self.upload = upload
+        self._number = number
+        self._container = _open_container(upload)
         try:
-            for packet in container.demux(stream):
-                if packet.size:
-                    errors = 0
-                    yield packet
-        except av.FFmpegError:
-            errors += 1
-            yield None
-        else:
-            return
+            self.stream = _choose_stream(self._container, upload, number)
+        except SlotstreamError:
+            self.close()
+            raise
+        self.format = self._container.format.name.split(",")[0]
+        # What a player shows as 0:00: the start of the earliest stream, picture or sound.
+        self.origin = (self._container.start_time or 0) / av.time_base
 
+    def close(self) -> None:
+        self._container.close()
 
-def read_frames(
-    container: InputContainer, stream: av.AudioStream, upload: Upload
-) -> Iterator[av.AudioFrame | Lost]:
-    packets = read_packets(container, stream)
-    if sync := _BARE_STREAMS.get(format_name(container)):
-        yield from _read_bare_stream(packets, stream, upload, sync)
-    else:
-        for packet in packets:
-            if packet is None:
-                yield Lost(0)
-            elif (frames := _decode(stream, packet)) is None:
-                yield Lost(seconds_of(packet), damage=packet.size > _EMPTY_PACKET_BYTES)
+    def packets(self) -> Iterator["AudioPacket | None"]:
+        """None stands where the container could not be read."""
+        for other in self._container.streams:
+            if other.index != self.stream.index:
+                other.discard = Discard.all
+        errors = 0
+        while errors < _READ_ERRORS_IN_A_ROW:
+            try:
+                for packet in self._container.demux(self.stream):
+                    if packet.size:
+                        errors = 0
+                        yield packet
+            except av.FFmpegError:
+                errors += 1
+                yield None
             else:
-                yield from frames
-    yield from _decode(stream, None) or ()
+                return
+
+    def is_longer_than(self, limit: float) -> bool:
+        """Found without decoding. A header that claims too little is believed."""
+        seconds = (self._container.duration or 0) / av.time_base
+        if self.format == "matroska":  # It states when it ends.
+            seconds -= self.origin
+        elif self.stream.duration and self.stream.time_base:
+            seconds = float(self.stream.duration * self.stream.time_base)
+        if seconds > 0 and (seconds <= limit or self.format in _STATED_DURATION):
+            return seconds > limit
+        with contextlib.closing(Track(self.upload.view(), self._number)) as again:
+            totals = itertools.accumulate(map(seconds_of, filter(None, again.packets())))
+            return any(total > limit for total in totals)
+
+    def unused_tracks(self) -> list[str]:
+        """A warning for each other audio track."""
+        return [
+            f"audio {_name((number, stream))} was not transcribed; choose it with track={number}"
+            for number, stream in enumerate(self._container.streams.audio)
+            if stream.index != self.stream.index
+        ]
 
 
-def seconds_of(packet: av.Packet) -> float:
+def seconds_of(packet: AudioPacket) -> float:
     return max(float((packet.duration or 0) * packet.time_base), 0)
 
 
-def _read_bare_stream(
-    packets: Iterator[av.Packet | None], stream: av.AudioStream, upload: Upload, sync: int
-) -> Iterator[av.AudioFrame | Lost]:
-    good_bytes, good_seconds = 0, 0.0
-    expected = 0  # where the next frame should start
-    for packet in packets:
-        if packet is None or packet.pos is None:
-            continue
-        end = packet.pos + packet.size
-        start = _frame_start(packet, sync)
-        if good_bytes and start != expected:
-            expected += tag_bytes(upload, expected)  # Joined files have tags in the middle.
-        if start is None or start < expected or not (frames := _decode(stream, packet)):
-            continue
-        if good_bytes and start > expected:
-            yield Lost((start - expected) * good_seconds / good_bytes)
-        for frame in frames:
-            frame.pts = None
-            good_seconds += frame.samples / frame.sample_rate
-            yield frame
-        good_bytes += end - start
-        expected = end
-
-
-def _frame_start(packet: av.Packet, sync: int) -> int | None:
-    return packet.pos if memoryview(packet)[0] == sync else None
-
-
-def _decode(stream: av.AudioStream, packet: av.Packet | None) -> list[av.AudioFrame] | None:
-    """None if the packet is damaged."""
-    decoder = stream.codec_context
-    # Opus and Vorbis would decode a packet of zeros without complaint.
-    if packet and not any(memoryview(packet)) and not decoder.name.startswith(_SAMPLE_CODECS):
-        return None
+def _open_container(upload: Upload) -> InputContainer:
+    options = {
+        "protocol_whitelist": "none",
+        "format_whitelist": _FORMATS,
+        # Or else probing would decode video and cover art, of any size.
+        "codec_whitelist": _audio_decoders(),
+    }
     try:
-        return decoder.decode(packet)
-    except av.FFmpegError:
-        return None
+        return av.open(upload, "r", container_options=options, metadata_errors="replace")
+    except av.FFmpegError as error:
+        raise _unreadable(upload) from error
+
+
+def _choose_stream(container: InputContainer, upload: Upload, track: int | None) -> av.AudioStream:
+    tracks = container.streams.audio
+    if not tracks:
+        if container.streams.video and upload.kind() != "an image":
+            raise invalid("the file is a video without sound: it has no audio track")
+        raise _unreadable(upload)
+    if track is None:
+        chosen = max(tracks, key=lambda s: (_decodable(s), Disposition.default in s.disposition))
+    elif 0 <= track < len(tracks):
+        chosen = tracks[track]
+    else:
+        names = ", ".join(map(_name, enumerate(tracks)))
+        raise invalid(f"there is no audio track {track}; the file has {names}")
+    if not _decodable(chosen):
+        raise invalid("the audio track is encrypted, or in a codec that cannot be decoded")
+    return chosen
+
+
+def _decodable(stream: av.AudioStream) -> bool:
+    return stream.codec_context is not None
+
+
+def _name(track: tuple[int, av.AudioStream]) -> str:
+    number, stream = track
+    tags = [stream.metadata.get(key, "")[:60] for key in ("title", "language")]
+    described = ", ".join(repr(tag) for tag in tags if tag not in ("", "und"))
+    return f"track {number} ({described})" if described else f"track {number}"
+
+
+def _unreadable(upload: Upload) -> SlotstreamError:
+    kind = upload.kind()
+    if kind is None:
+        return invalid("cannot read the audio: the file is in no known audio or video format")
+    if kind.startswith("an MP4"):
+        return invalid(
+            "cannot read the audio: the MP4 file's index (moov) is missing or damaged, as when a "
+            "recording or a copy is interrupted"
+        )
+    if kind.endswith("recording"):
+        return invalid("cannot read the audio: the file's header is damaged or cut short")
+    return invalid(f"cannot read the audio: the file is {kind}")
+
+
+@functools.cache
+def _audio_decoders() -> str:
+    names = []
+    for name in av.codecs_available:
+        try:
+            codec = av.Codec(name, "r")
+        except ValueError:  # It only encodes.
+            continue
+        if codec.type == "audio":
+            names.append(codec.name)
+    return ",".join(names)

@@ -21,20 +21,30 @@ _KINDS = {
     "a compressed archive": rb"PK\x03\x04|\x1f\x8b",
     "text": rb"(\xff\xfe|\xfe\xff)|[^\0-\x08\x0e-\x1a]+\Z",
 }
+_SEARCH_BYTES = 1 << 18
 
 
 class Upload(io.RawIOBase):
-    """The file from `start` on, with a position of its own and no name to guess a format from."""
+    """A stretch of a file, with a position of its own and no name to guess a format from."""
 
-    def __init__(self, file: BinaryIO, start: int = 0) -> None:
+    def __init__(self, file: BinaryIO, start: int = 0, end: int | None = None) -> None:
         self._file = file
-        self.start = start
         self._position = 0
-        self.size = max(file.seek(0, io.SEEK_END) - start, 0)
+        self.start = start
+        self.size = max((file.seek(0, io.SEEK_END) if end is None else end) - start, 0)
         self.read_past_end = False
 
-    def after(self, offset: int) -> "Upload":
-        return Upload(self._file, self.start + offset)
+    def view(self, start: int = 0, end: int | None = None) -> "Upload":
+        end = self.size if end is None else end
+        return Upload(self._file, self.start + start, self.start + end)
+
+    def find(self, wanted: bytes, offset: int) -> int | None:
+        if self.peek(offset, len(wanted)) == wanted:
+            return offset
+        for start in range(offset, self.size, _SEARCH_BYTES):
+            if (found := self.peek(start, _SEARCH_BYTES + len(wanted)).find(wanted)) >= 0:
+                return start + found
+        return None
 
     def peek(self, offset: int, size: int) -> bytes:
         if offset >= self.size:

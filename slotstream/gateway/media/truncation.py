@@ -1,8 +1,6 @@
-"""Signs of damage that FFmpeg passes over in silence."""
+"""Tells a file that was cut short, which FFmpeg reads to its end without complaint."""
 
-from av import AudioStream
-
-from slotstream.gateway.media.upload import Upload
+from slotstream.gateway.media.track import Track
 
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _LONGEST_OGG_PAGE = 65_307
@@ -12,24 +10,9 @@ _TS_PACKET_SIZES = (188, 192, 204)
 _UNSET_SIZES = (range(0x7F00_0000, 0x8001_0000), range(0xFFFF_0000, 1 << 32))
 
 
-def tag_bytes(upload: Upload, offset: int) -> int:
-    """The length of the ID3 and APE tags that start at `offset`."""
-    end = offset
-    while True:
-        head = upload.peek(end, 32)
-        if head.startswith(b"ID3") and len(head) >= 10:
-            size = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(head[9:5:-1]))
-            end += size + (20 if head[5] & 0x10 else 10)
-        elif head.startswith(b"APETAGEX"):
-            end += int.from_bytes(head[12:16], "little") + 32
-        elif head.startswith(b"TAG"):
-            end += 128
-        else:
-            return end - offset
-
-
-def lacks_its_end(upload: Upload, container: str, stream: AudioStream) -> bool:
-    """Whether the file is shorter than its own structure says."""
+def lacks_its_end(track: Track, seconds: float) -> bool:
+    """Whether the file, of which `seconds` were decoded, is shorter than its structure says."""
+    upload, container, stream = track.upload, track.format, track.stream
     head = upload.peek(0, 256)
     if head.startswith((b"RIFF", b"FORM")):
         size = int.from_bytes(head[4:8], "little" if head.startswith(b"RIFF") else "big")
@@ -50,6 +33,8 @@ def lacks_its_end(upload: Upload, container: str, stream: AudioStream) -> bool:
         if len(page) < 27 or not page[5] & _OGG_LAST_PAGE:
             return True
         return len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+    if container == "flac" and stream.duration and stream.time_base:
+        return seconds < stream.duration * stream.time_base - 0.01
     if container == "mpegts":
         return all(upload.size % size for size in _TS_PACKET_SIZES)
     if container == "mp3" and (found := max(head.find(b"Xing"), head.find(b"Info"))) >= 0:

@@ -1,0 +1,107 @@
+"""Decodes an audio track as far as it can be read, and says where sound was lost."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import av
+
+from slotstream.gateway.media.joins import tag_bytes
+from slotstream.gateway.media.track import AudioPacket, Track, seconds_of
+
+# Streams of frames with no clock, by the first byte of a frame. Only bytes tell what is missing.
+_BARE_STREAMS = {"mp3": b"\xff", "aac": b"\xff", "ac3": b"\x0b", "eac3": b"\x0b"}
+# In these codecs a packet of zeros is sound like any other.
+_SAMPLE_CODECS = ("pcm_", "adpcm_", "dsd_", "g72", "gsm")
+# No longer than this, a packet only marks a pause, as telephone codecs do.
+_EMPTY_PACKET_BYTES = 8
+_LONGEST_MP3_FRAME = 1_441
+
+
+@dataclass(frozen=True)
+class Lost:
+    seconds: float
+    damage: bool = True
+
+
+def read_frames(track: Track) -> Iterator[av.AudioFrame | Lost]:
+    if track.format in _BARE_STREAMS:
+        yield from _read_bare_stream(track)
+    else:
+        for packet in _ogg_packets(track) if track.format == "ogg" else track.packets():
+            if packet is None:
+                yield Lost(0)
+            elif (frames := _decode(track, packet)) is None:
+                yield Lost(seconds_of(packet), damage=packet.size > _EMPTY_PACKET_BYTES)
+            else:
+                if track.stream.name in ("mp2", "mp3float") and not memoryview(packet)[0]:
+                    yield Lost(0)  # These decoders step over zeros.
+                yield from frames
+    yield from _decode(track, None) or ()
+
+
+def _read_bare_stream(track: Track) -> Iterator[av.AudioFrame | Lost]:
+    upload, sync = track.upload, _BARE_STREAMS[track.format]
+    good_bytes, good_seconds = 0, 0.0
+    searched = expected = 0  # the ends of the last packet, and of the last good one
+    mp3_sizes: dict[bytes, int] = {}  # frames with equal headers are equally long
+    whole = True
+    for packet in filter(None, track.packets()):
+        data = bytes(packet)
+        # packet.pos leaves out the bytes that the demuxer skipped.
+        start = upload.find(data[:64], searched) or searched
+        searched = start + len(data)
+        tags = tag_bytes(upload, expected) if good_bytes and start != expected else 0
+        if not data.startswith(sync) or start < expected + tags:
+            continue
+        if not (frames := _decode(track, packet)):
+            continue
+        if good_bytes and (missing := start - expected - tags):
+            # Where files were joined, the frame after the tags goes with them.
+            damage = not tags or missing > _LONGEST_MP3_FRAME
+            yield Lost(missing * good_seconds / good_bytes, damage)
+        for frame in frames:
+            frame.pts = None
+            good_seconds += frame.samples / frame.sample_rate
+            yield frame
+        good_bytes += len(data)
+        expected = searched
+        whole = track.format != "mp3" or len(data) >= mp3_sizes.setdefault(data[:3], len(data))
+    unread = upload.peek(expected, 4096)
+    if not whole or unread.startswith(sync) or unread == bytes(4096):
+        yield Lost(0)
+
+
+def _ogg_packets(track: Track) -> Iterator["AudioPacket | None"]:
+    """An Ogg page is stamped with its end, so FFmpeg sees a lost page only one page late."""
+    held: list[AudioPacket] = []
+    for position, packets in itertools.groupby(track.packets(), lambda p: p and p.pos):
+        page = list(filter(None, packets))
+        if page:
+            yield from _ending_at(held, page[0].pts)
+            held = page
+        elif position is None:
+            yield None
+    stream = track.stream
+    yield from _ending_at(held, stream.duration and (stream.start_time or 0) + stream.duration)
+
+
+def _ending_at(page: list[AudioPacket], end: int | None) -> Iterable[AudioPacket]:
+    if page and end is not None and page[-1].pts is not None:
+        late = end - page[-1].pts - (page[-1].duration or 0)
+        if late * page[-1].time_base > 0.1:  # Less is Vorbis's overlap, or Opus's delay.
+            for packet in page:
+                packet.pts = None if packet.pts is None else packet.pts + late
+    return page
+
+
+def _decode(track: Track, packet: "AudioPacket | None") -> list[av.AudioFrame] | None:
+    """None if the packet is damaged."""
+    decoder = track.stream.codec_context
+    # Opus and Vorbis would decode a packet of zeros without complaint.
+    if packet and not decoder.name.startswith(_SAMPLE_CODECS) and not any(memoryview(packet)):
+        return None
+    try:
+        return decoder.decode(packet)
+    except av.FFmpegError:
+        return None
