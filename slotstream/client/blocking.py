@@ -1,8 +1,11 @@
 """The client for ordinary code."""
 
+import warnings
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
+
+from google.protobuf.message import Message
 
 from slotstream.client.connection import DEFAULT_ADDRESS, Call, Connection, Tls
 from slotstream.client.messages import read
@@ -87,24 +90,31 @@ class Client:
     def list_slots(self, *, model: str | None = None, include_cached: bool = False) -> list[Slot]:
         """The leased slots: none when the server is idle."""
         request = admin_pb2.ListSlotsRequest(model=model or "", include_cached=include_cached)
-        response = self._connection.ask(self._connection.admin.ListSlots, request)
+        response = self._ask_admin(self._connection.admin.ListSlots, request)
         return [read(Slot, slot) for slot in response.slots]
 
     def list_requests(self, *, model: str | None = None) -> list[RunningRequest]:
         """The running requests, with those that hold no slot."""
         request = admin_pb2.ListRequestsRequest(model=model or "")
-        response = self._connection.ask(self._connection.admin.ListRequests, request)
+        response = self._ask_admin(self._connection.admin.ListRequests, request)
         return [read(RunningRequest, running) for running in response.requests]
 
     def evict(self, **selectors: Unpack[EvictOptions]) -> Eviction:
         """Ends the requests that match every selector with ABORTED, and frees their slots."""
         request = evict_request(selectors)
-        return read(Eviction, self._connection.ask(self._connection.admin.EvictSlots, request))
+        return read(Eviction, self._ask_admin(self._connection.admin.EvictSlots, request))
 
     def stats(self) -> Stats:
         """The counters of every replica and gateway."""
         request = admin_pb2.GetStatsRequest()
-        return read(Stats, self._connection.ask(self._connection.admin.GetStats, request))
+        return read(Stats, self._ask_admin(self._connection.admin.GetStats, request))
+
+    def _ask_admin(self, method: Any, request: Message) -> Any:
+        response = self._connection.ask(method, request)
+        if missing := ", ".join(response.unreachable):
+            message = f"the answer is incomplete, because these did not answer: {missing}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return response
 
 
 def _events(call: Call) -> Events:

@@ -57,6 +57,7 @@ class Eviction:
     slots: list[Slot]
     freed_bytes: int
     dry_run: bool
+    unreachable: list[str]
 
 
 @dataclass(frozen=True)
@@ -138,3 +139,4 @@ class GatewayStats:
 class Stats:
     replicas: list[ReplicaStats]
     gateways: list[GatewayStats]
+    unreachable: list[str]

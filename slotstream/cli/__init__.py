@@ -1,0 +1,63 @@
+"""Internal: the `slotstream` command."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from model_runtime.errors import StartupError
+from slotstream.cli import admin, serve
+from slotstream.cli.bench import bench
+from slotstream.cli.caption import caption
+from slotstream.cli.terminal import FAILED, REFUSED, describe, say
+from slotstream.cli.transcribe import transcribe
+from slotstream.errors import SlotstreamError
+
+# Without a markup mode, help such as [NAME=]ID is shown as it is written.
+app = typer.Typer(
+    help="Streams Whisper transcripts and BLIP captions.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(transcribe)
+app.command()(caption)
+app.command()(serve.serve)
+app.command()(serve.status)
+app.command()(serve.stop)
+app.command()(admin.models)
+app.command()(admin.requests)
+app.command()(admin.stats)
+app.command()(bench)
+app.add_typer(admin.slots, name="slots")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"slotstream {version('slotstream')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    """Runs a command. Whatever stops it is told in one line."""
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="slotstream", standalone_mode=False))
+    except typer.TyperException as error:
+        message, status = error.format_message(), error.exit_code
+    except SlotstreamError as error:
+        message, status = str(error), REFUSED
+    except (StartupError, OSError) as error:
+        message, status = describe(error), FAILED
+    say(f"error: {message}")
+    sys.exit(status)

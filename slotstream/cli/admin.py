@@ -1,0 +1,236 @@
+"""The commands that show and free what a server holds."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal
+from typer import Option
+
+from slotstream.cli import flags
+from slotstream.cli.terminal import json_line, print_table, printable, say, write
+from slotstream.client.blocking import Client
+from slotstream.client.connection import DEFAULT_ADDRESS
+from slotstream.client.reports import Slot, SlotCounts
+
+_TIMEOUT_SECONDS = 30
+
+slots = typer.Typer(help="Show and free the cache's slots.")
+
+
+class _Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+_FormatFlag = Annotated[_Format, Option("--format", help="json prints one object a line.")]
+_ModelFlag = Annotated[str | None, Option(metavar="NAME", help="Only this model.")]
+
+
+@slots.command("list")
+def list_slots(
+    server: flags.Server = DEFAULT_ADDRESS,
+    model: _ModelFlag = None,
+    cached: Annotated[bool, Option("--cached", help="Also list slots kept for reuse.")] = False,
+    format: _FormatFlag = _Format.TEXT,
+    api_key: flags.AdminKey = None,
+    tls: flags.Tls = False,
+    tls_ca: flags.TlsCa = None,
+) -> None:
+    """List the slots that requests hold."""
+    with _connect(server, api_key, tls_ca or tls) as client:
+        held = client.list_slots(model=model, include_cached=cached)
+    if format is _Format.JSON:
+        _write_json(held)
+    elif held:
+        _print_slots(held)
+    else:
+        write("No slots are leased.\n")
+
+
+@slots.command()
+def evict(
+    server: flags.Server = DEFAULT_ADDRESS,
+    request_id: Annotated[str | None, Option(metavar="ID", help="Only this request.")] = None,
+    model: _ModelFlag = None,
+    older_than: Annotated[
+        float | None, Option(min=0, metavar="SECONDS", help="Only what is older than this.")
+    ] = None,
+    idle: Annotated[bool, Option("--idle", help="Only cached slots. No request ends.")] = False,
+    everything: Annotated[bool, Option("--all", help="Every request and slot.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Report, and change nothing.")] = False,
+    format: _FormatFlag = _Format.TEXT,
+    api_key: flags.AdminKey = None,
+    tls: flags.Tls = False,
+    tls_ca: flags.TlsCa = None,
+) -> None:
+    """End the requests that match every selector, and free their slots."""
+    if not (request_id or model or idle or everything) and older_than is None:
+        raise typer.BadParameter("choose with --request-id, --model, --older-than, --idle or --all")
+    with _connect(server, api_key, tls_ca or tls) as client:
+        evicted = client.evict(
+            request_id=request_id,
+            model=model,
+            older_than_seconds=older_than,
+            idle=idle,
+            all=everything,
+            dry_run=dry_run,
+        )
+    if format is _Format.JSON:
+        _write_json([evicted])
+        return
+    if evicted.slots:
+        _print_slots(evicted.slots)
+    ended, freed = ("Would end", "free") if dry_run else ("Ended", "freed")
+    ids = f" ({', '.join(evicted.request_ids)})" if evicted.request_ids else ""
+    write(
+        f"{ended} {_count(evicted.request_ids, 'request')}{printable(ids)} and {freed}"
+        f" {_count(evicted.slots, 'slot')}, {decimal(evicted.freed_bytes)}.\n"
+    )
+
+
+def requests(
+    server: flags.Server = DEFAULT_ADDRESS,
+    model: _ModelFlag = None,
+    format: _FormatFlag = _Format.TEXT,
+    api_key: flags.AdminKey = None,
+    tls: flags.Tls = False,
+    tls_ca: flags.TlsCa = None,
+) -> None:
+    """List a server's running requests."""
+    with _connect(server, api_key, tls_ca or tls) as client:
+        running = client.list_requests(model=model)
+    if format is _Format.JSON:
+        _write_json(running)
+    elif running:
+        print_table(
+            ["Request", "Model", "Kind", "State", ">Age", ">Tokens", ">Audio", "Gateway"],
+            (
+                [
+                    *(request.request_id, request.model, request.kind, request.state),
+                    *(_seconds(request.age_seconds), request.tokens),
+                    *(_seconds(request.audio_seconds), request.gateway),
+                ]
+                for request in running
+            ),
+        )
+    else:
+        write("No requests are running.\n")
+
+
+def models(
+    server: flags.Server = DEFAULT_ADDRESS,
+    format: _FormatFlag = _Format.TEXT,
+    api_key: flags.ApiKey = None,
+    tls: flags.Tls = False,
+    tls_ca: flags.TlsCa = None,
+) -> None:
+    """List a server's models."""
+    with _connect(server, api_key, tls_ca or tls) as client:
+        served = client.list_models()
+    if format is _Format.JSON:
+        _write_json(served)
+        return
+    print_table(
+        ["Model", "Kind", "Also called", ">Replicas", ">Beams", "Abilities"],
+        (
+            [
+                model.name,
+                f"{model.kind} (default)" if model.is_default else model.kind,
+                ", ".join(model.aliases),
+                *(model.ready_replicas, model.limits.max_beams, ", ".join(model.abilities)),
+            ]
+            for model in served
+        ),
+    )
+
+
+def stats(
+    server: flags.Server = DEFAULT_ADDRESS,
+    format: _FormatFlag = _Format.TEXT,
+    api_key: flags.AdminKey = None,
+    tls: flags.Tls = False,
+    tls_ca: flags.TlsCa = None,
+) -> None:
+    """Show a server's load and counters."""
+    with _connect(server, api_key, tls_ca or tls) as client:
+        counters = client.stats()
+    if format is _Format.JSON:
+        _write_json([counters])
+        return
+    print_table(
+        ["Replica", "Runs as", ">Cross", ">Self", ">Cached", ">Queued", ">Batch", ">Restarts"],
+        (
+            [
+                replica.replica,
+                f"{replica.cache.device} {replica.cache.precision} {replica.decoder.mode}"
+                if replica.ready
+                else "not ready",
+                *(_in_use(replica.cache.cross_slots), _in_use(replica.cache.self_slots)),
+                *(replica.cache.cross_slots.cached, replica.cache.queued_windows),
+                f"{replica.decoder.rows / max(replica.decoder.steps, 1):.1f}",
+                replica.restarts,
+            ]
+            for replica in counters.replicas
+        ),
+    )
+    write("\n")
+    print_table(
+        ["Gateway", ">Up", ">Running", ">Refused", ">Audio", ">Fallbacks", "Ended"],
+        (
+            [
+                *(gateway.gateway, _seconds(gateway.uptime_seconds), gateway.running_requests),
+                *(gateway.refused_requests, _seconds(gateway.audio_seconds), gateway.fallbacks),
+                ", ".join(f"{n} {status}" for status, n in sorted(gateway.ended_requests.items())),
+            ]
+            for gateway in counters.gateways
+        ),
+    )
+    for replica in counters.replicas:
+        for warning in replica.decoder.warnings:
+            say(f"warning: {replica.replica}: {warning}")
+
+
+@contextmanager
+def _connect(server: str, api_key: str | None, tls: Path | bool) -> Iterator[Client]:
+    client = Client(server, api_key=api_key, tls=tls, timeout=_TIMEOUT_SECONDS)
+    with client, warnings.catch_warnings(record=True) as caught:
+        yield client
+    for warning in caught:
+        say(f"warning: {warning.message}")
+
+
+def _write_json(reports: Sequence[Any]) -> None:
+    write("".join(json_line(asdict(report)) for report in reports))
+
+
+def _print_slots(listed: Sequence[Slot]) -> None:
+    print_table(
+        ["Request", "Model", "Replica", "Slot", "State", ">Age", ">Tokens", ">Size"],
+        (
+            [
+                *(slot.request_id or "-", slot.model, slot.replica, f"{slot.kind} {slot.index}"),
+                *(slot.state, _seconds(slot.age_seconds), slot.tokens, decimal(slot.bytes)),
+            ]
+            for slot in listed
+        ),
+    )
+
+
+def _in_use(counts: SlotCounts) -> str:
+    return f"{counts.leased + counts.quarantined}/{counts.total}"
+
+
+def _count(things: Sequence[object], noun: str) -> str:
+    return f"{len(things)} {noun}{'' if len(things) == 1 else 's'}"
+
+
+def _seconds(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

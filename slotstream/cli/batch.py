@@ -1,0 +1,191 @@
+"""Runs `transcribe` or `caption` over any number of files."""
+
+import asyncio
+import sys
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import typer
+
+from slotstream.cli import files
+from slotstream.cli.display import Display
+from slotstream.cli.patience import Patience
+from slotstream.cli.target import Target
+from slotstream.cli.terminal import FAILED, describe, printable, say
+from slotstream.client.asynchronous import AsyncClient
+from slotstream.client.results import Collector, Done, Event, Segment, Started
+from slotstream.client.uploads import Media
+from slotstream.errors import SlotstreamError
+
+# So that one file which brings a replica down cannot hold up a run for ever.
+_TRIES_ONCE_STARTED = 3
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a command does with each file."""
+
+    stream: Callable[[AsyncClient, Media], AsyncGenerator[Event, None]]
+    render: Callable[[str, Collector], str]
+    format: str
+    other_media: frozenset[str]
+
+    @property
+    def extension(self) -> str:
+        return "txt" if self.format == "text" else self.format
+
+
+@dataclass(frozen=True)
+class _Job:
+    path: Path
+    output: Path | None
+    labelled: bool
+
+
+def run(
+    work: Work,
+    arguments: Sequence[Path],
+    target: Target,
+    *,
+    output_dir: Path | None,
+    skip_existing: bool,
+    concurrency: int,
+) -> None:
+    if skip_existing and not output_dir:
+        raise typer.BadParameter("--skip-existing needs --output-dir")
+    several = len(arguments) > 1 or arguments[0].is_dir()
+    found = files.find(arguments, work.other_media)
+    if len(found.files) > 1 and work.format in ("srt", "vtt") and not output_dir:
+        raise typer.BadParameter(f"subtitles for {len(found.files)} files need --output-dir")
+    if found.passed_over:
+        count, first = len(found.passed_over), found.passed_over[0]
+        say(f"passing over {count} of another kind, such as {first}")
+
+    jobs, existing, errors = [], 0, list(found.unreadable)
+    for path, name in found.files.items():
+        output = files.output_path(output_dir, name, work.extension) if output_dir else None
+        try:
+            if path != files.STDIN:
+                path.stat()  # A mistyped name is told before any model is loaded.
+            if skip_existing and output and output.is_file():
+                existing += 1
+            else:
+                jobs.append(_Job(path, output, several and work.format == "text"))
+        except OSError as error:
+            errors.append(error)
+    for problem in errors:
+        say(f"error: {describe(problem)}")
+    if not (found.files or errors):
+        raise typer.TyperException("the folders hold no files of the right kind")
+
+    failed = 0
+    if jobs:
+        if output_dir:
+            output_dir.mkdir(parents=True, exist_ok=True)
+        with target.open(AsyncClient) as client, Display(len(jobs)) as display:
+            runner = _Runner(work, client, display, Patience(target.wait, display.say))
+            failed = asyncio.run(runner.run(jobs, concurrency))
+    if several or output_dir:
+        say(f"{len(jobs) - failed} done, {existing} skipped, {failed + len(errors)} failed")
+    if failed or errors:
+        raise typer.Exit(FAILED)
+
+
+class _BadFile(Exception):
+    """Fails one file. Any other error of the server's would meet every file, and stops the run."""
+
+
+def _is_the_files_fault(error: SlotstreamError, starts: int) -> bool:
+    match error.code:
+        case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return starts >= _TRIES_ONCE_STARTED
+        case grpc.StatusCode.INVALID_ARGUMENT:
+            # Before a request starts, the server has seen only its options and its size.
+            return starts > 0 or "max_upload_bytes" in error.message
+    return starts > 0
+
+
+class _Runner:
+    def __init__(
+        self, work: Work, client: AsyncClient, display: Display, patience: Patience
+    ) -> None:
+        self._work = work
+        self._client = client
+        self._display = display
+        self._patience = patience
+        self._failed = 0
+        self._printed = 0
+        self._unprinted: dict[int, str] = {}
+
+    async def run(self, jobs: Sequence[_Job], concurrency: int) -> int:
+        """Returns how many files failed."""
+        queue = enumerate(jobs)
+        try:
+            async with self._client, asyncio.TaskGroup() as workers:
+                for _ in range(min(concurrency, len(jobs))):
+                    workers.create_task(self._take_jobs(queue))
+        except ExceptionGroup as errors:
+            for _, result in sorted(self._unprinted.items()):
+                self._display.write(result)
+            raise errors.exceptions[0] from None
+        return self._failed
+
+    async def _take_jobs(self, queue: Iterator[tuple[int, _Job]]) -> None:
+        for index, job in queue:
+            self._unprinted[index] = await self._finish(job)
+            self._display.advance()
+            # In the order of the arguments, whichever finishes first.
+            while self._printed in self._unprinted:
+                if result := self._unprinted.pop(self._printed):
+                    self._display.write(result)
+                self._printed += 1
+
+    async def _finish(self, job: _Job) -> str:
+        """Returns what belongs on standard output."""
+        try:
+            result = self._work.render(str(job.path), await self._request(job.path))
+            if job.output:
+                await asyncio.to_thread(files.write_atomically, job.output, result)
+                return ""
+        except (_BadFile, OSError) as error:
+            self._failed += 1
+            cause = describe(error).removeprefix(f"{job.path}: ")
+            self._display.say(f"error: {job.path}: {cause}")
+            return ""
+        label = f"{printable(job.path)}: " if job.labelled else ""
+        return "".join(label + line for line in result.splitlines(keepends=True))
+
+    async def _request(self, path: Path) -> Collector:
+        media = sys.stdin.buffer.raw if path == files.STDIN else path  # type: ignore[attr-defined]
+        # What was read from a pipe cannot be sent again.
+        repeatable = path != files.STDIN and path.is_file()
+        starts = 0
+        while True:
+            collector = Collector()
+            try:
+                with self._display.draft(str(path)) as draft:
+                    async with aclosing(self._work.stream(self._client, media)) as events:
+                        async for event in events:
+                            collector.add(event)
+                            draft.add(event)
+                            starts += isinstance(event, Started)
+                            self._notice(path, event)
+                return collector
+            except SlotstreamError as error:
+                if _is_the_files_fault(error, starts):
+                    raise _BadFile(error) from None
+                if not repeatable:
+                    raise
+                await asyncio.sleep(self._patience.delay(error))
+
+    def _notice(self, path: Path, event: Event) -> None:
+        if isinstance(event, Segment | Done):
+            self._patience.progressed()
+        if isinstance(event, Done):
+            for warning in event.warnings:
+                self._display.say(f"warning: {path}: {warning}")
+            if event.finish_reason == "length" and not event.warnings:
+                self._display.say(f"warning: {path}: the text stopped at the token limit")

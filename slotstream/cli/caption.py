@@ -1,0 +1,91 @@
+"""`slotstream caption`."""
+
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from slotstream.cli import batch, files, flags
+from slotstream.cli.target import Target
+from slotstream.cli.terminal import json_line, printable
+from slotstream.client.options import CaptionOptions
+from slotstream.client.results import Collector
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def caption(
+    images: Annotated[
+        list[Path],
+        Argument(metavar="IMAGE...", help="Images, folders of them, or - for standard input."),
+    ],
+    server: flags.OptionalServer = None,
+    model: flags.Model = None,
+    prompt: Annotated[
+        list[str] | None,
+        Option(metavar="TEXT", help="A beginning to continue. Repeat it for several captions."),
+    ] = None,
+    format: Annotated[Format, Option(help="json prints one object a line.")] = Format.TEXT,
+    output_dir: flags.OutputDir = None,
+    skip_existing: flags.SkipExisting = False,
+    concurrency: flags.Concurrency = 8,
+    num_beams: flags.NumBeams = None,
+    max_new_tokens: flags.MaxNewTokens = None,
+    temperature: flags.Temperature = None,
+    seed: flags.Seed = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
+    suppress_words: flags.SuppressWords = None,
+    device: flags.Device = None,
+    precision: flags.Precision = None,
+    api_key: flags.ApiKey = None,
+    tls: flags.Tls = False,
+    tls_ca: flags.TlsCa = None,
+    wait: flags.Wait = None,
+) -> None:
+    """Caption images."""
+    target = Target("vision", server, model, device, precision, api_key, tls_ca or tls, wait)
+    options = CaptionOptions(
+        model=target.served_name,
+        prompt=prompt,
+        num_beams=num_beams,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+        repetition_penalty=repetition_penalty,
+        suppress_words=suppress_words,
+    )
+    work = batch.Work(
+        stream=lambda client, image: client.caption_stream(image, **options),
+        render=partial(_render, format),
+        format=format,
+        other_media=files.RECORDINGS,
+    )
+    batch.run(
+        work,
+        images,
+        target,
+        output_dir=output_dir,
+        skip_existing=skip_existing,
+        concurrency=concurrency,
+    )
+
+
+def _render(format: Format, file: str, events: Collector) -> str:
+    result = events.caption()
+    captions = [segment.text for segment in result.captions]
+    if format is Format.TEXT:
+        return "".join(f"{printable(text)}\n" for text in captions)
+    return json_line(
+        {
+            "file": file,
+            "text": result.text,
+            "captions": captions,
+            "finish_reason": result.finish_reason,
+            "warnings": result.warnings,
+        }
+    )

@@ -1,0 +1,110 @@
+"""`slotstream transcribe - --live`: raw samples in, a line out at each pause."""
+
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import typer
+
+from slotstream.cli.display import Display
+from slotstream.cli.patience import Patience
+from slotstream.cli.target import Target
+from slotstream.cli.transcripts import Writer
+from slotstream.client.blocking import Client
+from slotstream.client.options import Encoding, TranscribeOptions
+from slotstream.client.results import Done, Segment, Started
+from slotstream.errors import SlotstreamError
+
+_CONTAINERS = (b"RIFF", b"fLaC", b"OggS", b"ID3", b"\x1aE\xdf\xa3")
+
+
+def transcribe_live(
+    target: Target,
+    sample_rate: int,
+    encoding: Encoding,
+    options: TranscribeOptions,
+    writer: Writer,
+) -> None:
+    if sys.stdin.isatty():
+        raise typer.BadParameter("--live needs a pipe, such as ffmpeg ... -f s16le - | slotstream")
+    with target.open(Client) as client, client, Display() as display, _interrupt() as interrupted:
+        patience = Patience(target.wait, display.say)
+        while not interrupted.is_set():
+            admitted = _Admission()
+            chunks = _standard_input(admitted, interrupted)
+            events = client.transcribe_live(chunks, sample_rate, encoding, **options)
+            try:
+                with closing(events), display.draft("-") as draft:
+                    for event in events:
+                        draft.add(event)
+                        match event:
+                            case Started():
+                                admitted.settle(True)
+                                display.write(writer.header())
+                            case Segment():
+                                draft.forget_final()
+                                display.write(writer.segment(event))
+                            case Done():
+                                for warning in event.warnings:
+                                    display.say(f"warning: {warning}")
+                return
+            except SlotstreamError as error:
+                if admitted.granted:
+                    raise
+                admitted.settle(False)
+                time.sleep(patience.delay(error))
+        raise KeyboardInterrupt
+
+
+class _Admission:
+    """Holds the samples back until the server has taken the request, so a refusal loses none."""
+
+    def __init__(self) -> None:
+        self.granted = False
+        self._settled = threading.Event()
+
+    def settle(self, granted: bool) -> None:
+        self.granted = granted
+        self._settled.set()
+
+    def wait(self) -> bool:
+        self._settled.wait()
+        return self.granted
+
+
+def _standard_input(admitted: _Admission, interrupted: threading.Event) -> Iterator[bytes]:
+    first = True
+    while admitted.wait() and not interrupted.is_set():
+        if not select.select([sys.stdin], [], [], 0.1)[0]:
+            continue
+        chunk = os.read(sys.stdin.fileno(), 1 << 16)
+        if not chunk:
+            return
+        if first and chunk.startswith(_CONTAINERS):
+            raise typer.BadParameter(
+                "--live reads raw samples, and this is a file with a header:"
+                " leave out --live, or convert it with ffmpeg -ac 1 -ar 16000 -f s16le"
+            )
+        first = False
+        yield chunk
+
+
+@contextmanager
+def _interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C closes the input, so the last words still come. A second one stops."""
+    interrupted = threading.Event()
+
+    def close_input(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, previous)
+
+    previous = signal.signal(signal.SIGINT, close_input)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)

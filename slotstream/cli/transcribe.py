@@ -1,0 +1,127 @@
+"""`slotstream transcribe`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, cast
+
+from typer import Argument, BadParameter, Option
+
+from slotstream import subtitles
+from slotstream.cli import batch, files, flags
+from slotstream.cli.live import transcribe_live
+from slotstream.cli.target import Target
+from slotstream.cli.transcripts import Format, Writer
+from slotstream.client.options import Encoding, TranscribeOptions
+
+
+class _Encoding(StrEnum):
+    PCM_S16LE = "pcm_s16le"
+    PCM_F32LE = "pcm_f32le"
+    MULAW = "mulaw"
+
+
+def transcribe(
+    recordings: Annotated[
+        list[Path],
+        Argument(
+            metavar="FILE...",
+            help="Audio or video files, folders of them, or - for standard input.",
+        ),
+    ],
+    server: flags.OptionalServer = None,
+    model: flags.Model = None,
+    language: Annotated[
+        str | None, Option(metavar="NAME", help="Such as en or german. [default: detected]")
+    ] = None,
+    translate: Annotated[bool, Option("--translate", help="Translate into English.")] = False,
+    format: Annotated[Format, Option(help="json prints one object a line.")] = Format.TEXT,
+    max_line_width: Annotated[
+        int, Option(min=2, max=1000, metavar="N", help="Columns in a line of subtitles.")
+    ] = subtitles.LINE_WIDTH,
+    word_timestamps: Annotated[
+        bool, Option("--word-timestamps", help="Time each word, for json and exact subtitles.")
+    ] = False,
+    output_dir: flags.OutputDir = None,
+    skip_existing: flags.SkipExisting = False,
+    concurrency: flags.Concurrency = 8,
+    live: Annotated[
+        bool, Option("--live", help="Read raw mono samples from - and print text as it is spoken.")
+    ] = False,
+    sample_rate: Annotated[int, Option(metavar="HZ", help="Of --live samples.")] = 16000,
+    encoding: Annotated[_Encoding, Option(help="Of --live samples.")] = _Encoding.PCM_S16LE,
+    prompt: Annotated[
+        str | None, Option(metavar="TEXT", help="Text taken to come before. It sets the style.")
+    ] = None,
+    hotwords: Annotated[
+        list[str] | None,
+        Option("--hotword", metavar="WORD", help="A name or term to favour. May be repeated."),
+    ] = None,
+    language_candidates: Annotated[
+        list[str] | None,
+        Option("--language-candidate", metavar="NAME", help="Limit detection. May be repeated."),
+    ] = None,
+    vad: Annotated[
+        bool | None, Option("--vad/--no-vad", help="Skip what holds no speech. [default: vad]")
+    ] = None,
+    condition_on_previous_text: Annotated[
+        bool,
+        Option("--condition-on-previous-text", help="Prompt each window with the text before."),
+    ] = False,
+    split_channels: Annotated[
+        bool, Option("--split-channels", help="Transcribe each channel by itself.")
+    ] = False,
+    track: Annotated[int | None, Option(metavar="N", help="The audio track, from 0.")] = None,
+    num_beams: flags.NumBeams = None,
+    max_new_tokens: flags.MaxNewTokens = None,
+    temperature: flags.Temperature = None,
+    seed: flags.Seed = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
+    suppress_words: flags.SuppressWords = None,
+    device: flags.Device = None,
+    precision: flags.Precision = None,
+    api_key: flags.ApiKey = None,
+    tls: flags.Tls = False,
+    tls_ca: flags.TlsCa = None,
+    wait: flags.Wait = None,
+) -> None:
+    """Transcribe recordings, or live audio."""
+    target = Target("speech", server, model, device, precision, api_key, tls_ca or tls, wait)
+    writer = Writer(format, max_line_width)
+    options = TranscribeOptions(
+        model=target.served_name,
+        language=language,
+        language_candidates=language_candidates,
+        task="translate" if translate else None,
+        prompt=prompt,
+        hotwords=hotwords,
+        word_timestamps=word_timestamps,
+        vad=vad,
+        condition_on_previous_text=condition_on_previous_text,
+        split_channels=split_channels,
+        track=track,
+        num_beams=num_beams,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+        repetition_penalty=repetition_penalty,
+        suppress_words=suppress_words,
+    )
+    if live:
+        if recordings != [files.STDIN] or output_dir or skip_existing:
+            raise BadParameter("--live reads standard input (-) and writes standard output")
+        transcribe_live(target, sample_rate, cast(Encoding, encoding.value), options, writer)
+        return
+    work = batch.Work(
+        stream=lambda client, audio: client.transcribe_stream(audio, **options),
+        render=writer.whole,
+        format=format,
+        other_media=files.IMAGES,
+    )
+    batch.run(
+        work,
+        recordings,
+        target,
+        output_dir=output_dir,
+        skip_existing=skip_existing,
+        concurrency=concurrency,
+    )

@@ -1,0 +1,77 @@
+"""The formats in which `slotstream transcribe` writes, for whole files and for live segments."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from itertools import count
+
+from slotstream import subtitles
+from slotstream.cli.terminal import json_line, printable
+from slotstream.client.results import Collector, Segment
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    SRT = "srt"
+    VTT = "vtt"
+
+
+@dataclass(frozen=True)
+class Writer:
+    format: Format
+    max_line_width: int
+    _cue_numbers: "count[int]" = field(default_factory=lambda: count(1))
+
+    def whole(self, file: str, events: Collector) -> str:
+        transcript = events.transcript()
+        match self.format:
+            case Format.TEXT:
+                return f"{printable(transcript.text)}\n"
+            case Format.SRT:
+                return subtitles.to_srt(transcript.segments, max_line_width=self.max_line_width)
+            case Format.VTT:
+                return subtitles.to_vtt(transcript.segments, max_line_width=self.max_line_width)
+        # No request id and no scores, whose last digits vary: two runs give the same file.
+        return json_line(
+            {
+                "file": file,
+                "text": transcript.text,
+                "language": transcript.language,
+                "duration": round(transcript.duration, 3),
+                "segments": [_fields(segment) for segment in transcript.segments],
+                "finish_reason": transcript.finish_reason,
+                "warnings": transcript.warnings,
+            }
+        )
+
+    def header(self) -> str:
+        return subtitles.VTT_HEADER if self.format is Format.VTT else ""
+
+    def segment(self, segment: Segment) -> str:
+        cues = subtitles.cues(segment, self.max_line_width)
+        match self.format:
+            case Format.TEXT:
+                return f"{printable(segment.text.strip())}\n"
+            case Format.SRT:
+                return "".join(cue.srt(next(self._cue_numbers)) for cue in cues)
+            case Format.VTT:
+                return "".join(cue.vtt() for cue in cues)
+        return json_line({"file": "-", **_fields(segment)})
+
+
+def _fields(segment: Segment) -> dict[str, object]:
+    return {
+        "start": round(segment.start, 3),
+        "end": round(segment.end, 3),
+        "text": segment.text,
+        "channel": segment.channel,
+        "words": [
+            {
+                "word": word.word,
+                "start": round(word.start, 3),
+                "end": round(word.end, 3),
+                "probability": round(word.probability, 2),
+            }
+            for word in segment.words
+        ],
+    }

@@ -1,0 +1,35 @@
+"""Internal: the HTTP port, a thin layer over the gateway's own calls, keys and limits."""
+
+from fastapi import FastAPI, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from slotstream.gateway.core import Gateway
+from slotstream.gateway.http import audio, captions, errors, models, page
+from slotstream.gateway.http.disconnects import CancelOnDisconnect
+
+
+def create_app(gateway: Gateway) -> FastAPI:
+    # FastAPI's documentation pages would load their scripts from other hosts.
+    app = FastAPI(title="Slotstream", openapi_url=None)
+    app.state.gateway = gateway
+    app.add_middleware(CancelOnDisconnect)
+    errors.install(app)
+    for router in (audio.router, captions.router, models.router, page.router):
+        app.include_router(router)
+
+    @app.api_route("/healthz", methods=["GET", "HEAD"])
+    async def alive() -> Response:
+        return PlainTextResponse("ok\n")
+
+    @app.api_route("/readyz", methods=["GET", "HEAD"])
+    async def ready() -> Response:
+        if gateway.ready:
+            return PlainTextResponse("ready\n")
+        return PlainTextResponse("not ready\n", 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(gateway.metrics_text(), media_type=CONTENT_TYPE_LATEST)
+
+    return app

@@ -1,0 +1,67 @@
+"""Gives every failure OpenAI's error body, and the status that its SDKs expect."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from grpc import StatusCode
+from starlette.exceptions import HTTPException
+
+from slotstream.errors import SlotstreamError
+from slotstream.gateway.statuses import status_of
+
+_STATUSES = {
+    StatusCode.INVALID_ARGUMENT: (400, "invalid_value"),
+    StatusCode.UNAUTHENTICATED: (401, "invalid_api_key"),
+    StatusCode.PERMISSION_DENIED: (403, "permission_denied"),
+    StatusCode.NOT_FOUND: (404, "model_not_found"),
+    StatusCode.ALREADY_EXISTS: (409, "request_id_in_use"),
+    StatusCode.ABORTED: (409, "evicted"),
+    StatusCode.RESOURCE_EXHAUSTED: (429, "rate_limit_exceeded"),
+    StatusCode.UNAVAILABLE: (503, "unavailable"),
+    StatusCode.DEADLINE_EXCEEDED: (504, "timeout"),
+}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    # OpenAI's SDKs retry a 409 unless told not to, which would undo an eviction.
+    409: {"X-Should-Retry": "false"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "2"},
+}
+
+
+class BadField(HTTPException):
+    """A form field that is missing, or that holds what it cannot."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(400, f"{name} {problem}")
+        self.name = name
+
+
+def install(app: FastAPI) -> None:
+    for kind in (SlotstreamError, HTTPException, Exception):
+        app.add_exception_handler(kind, _respond)
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    code = None
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    else:
+        known = status_of(error, "the HTTP request")
+        status, code = _STATUSES.get(known.code, (500, "internal_error"))
+        message = known.message
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    body = {
+        "message": message,
+        "type": "rate_limit_error" if status == 429 else kind,
+        "param": error.name if isinstance(error, BadField) else None,
+        "code": code,
+    }
+    return status, {"error": body}
+
+
+async def _respond(_: Request, error: Exception) -> Response:
+    status, body = describe(error)
+    own = error.headers if isinstance(error, HTTPException) else None
+    return JSONResponse(body, status, own or _HEADERS.get(status))
