@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Starts Redis and Slotstream on the head node, and returns when the service is warm.
+set -euo pipefail
+deploy=$(cd "$(dirname "$0")" && pwd)
+source "$deploy/env.sh"
+state=~/.slotstream
+redis_port=6381
+umask 077
+
+secret() { python -c 'import secrets; print(secrets.token_urlsafe(32))'; }
+
+# Made once, so that clients' keys outlast a restart.
+for name in api-key admin-key redis-password; do
+  [ -s "$state/$name" ] || secret >"$state/$name"
+done
+
+node_ip=$(python -c 'import ray; print(ray.util.get_node_ip_address())')
+cat >"$state/redis.conf" <<CONF
+bind $node_ip
+port $redis_port
+requirepass "$(<"$state/redis-password")"
+# The directory is rebuilt from the running service, so nothing is saved.
+save ""
+appendonly no
+CONF
+setsid --fork bash "$deploy/keep-redis.sh" "$state/redis.conf" \
+  </dev/null >>"$state/redis.log" 2>&1
+
+# Secrets go in the environment: other users can read a command line.
+SLOTSTREAM_API_KEYS=$(<"$state/api-key") \
+  SLOTSTREAM_ADMIN_KEY=$(<"$state/admin-key") \
+  SLOTSTREAM_REDIS_URL="redis://:$(<"$state/redis-password")@$node_ip:$redis_port" \
+  slotstream serve --config "$deploy/slotstream.yaml" --ray-address auto --detach
+echo "The keys are in $state/api-key and $state/admin-key on the head node."

@@ -1,0 +1,149 @@
+"""The gateways of a detached service: actors, each on a node of its own."""
+
+import asyncio
+import contextlib
+import importlib
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from model_runtime.errors import StartupError
+from slotstream.gateway.directory import ReplicaRecord
+from slotstream.launcher.actors import Failed, LoggingActor
+from slotstream.launcher.watch import Actor, ActorLost, first_of, pause_after, running_actor
+from slotstream.settings import Settings
+
+if TYPE_CHECKING:
+    from slotstream.gateway.server import RunningGateway
+
+logger = logging.getLogger(__name__)
+
+
+class Gateway(LoggingActor):
+    def __init__(self, settings: Settings, token: str, name: str) -> None:
+        super().__init__()
+        self._arguments = settings, token
+        self._name = name
+        self._starting: asyncio.Task[RunningGateway] | None = None
+
+    async def start(self) -> tuple[str, str] | Failed:
+        """Gives the gRPC and HTTP addresses. A second call gives the first one's result."""
+        if self._starting is None:
+            server = importlib.import_module("slotstream.gateway.server")
+            host = ray.util.get_node_ip_address()
+            start = server.start_gateway(*self._arguments, name=self._name, peer_host=host)
+            self._starting = asyncio.create_task(start)
+        try:
+            gateway = await self._running()
+        except StartupError as error:
+            return Failed(str(error))
+        return gateway.address, gateway.http_address
+
+    async def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
+    async def outlive(self) -> None:
+        """Never returns, so that the caller hears at once when this actor dies."""
+        await asyncio.Future()
+
+    async def publish(self, records: Sequence[ReplicaRecord]) -> None:
+        await (await self._running()).directory.publish(records)
+
+    async def wait_ready(self) -> None:
+        await (await self._running()).wait_ready()
+
+    async def drain(self) -> None:
+        gateway = await self._running()
+        await gateway.drain()
+        await gateway.stop()
+
+    async def _running(self) -> "RunningGateway":
+        assert self._starting is not None
+        return await asyncio.shield(self._starting)
+
+
+class SupervisedGateway:
+    """Keeps one gateway running, on the node that it had before if that still lives."""
+
+    def __init__(
+        self, name: str, settings: Settings, token: str, peers: list["SupervisedGateway"]
+    ) -> None:
+        self.name = name
+        self.node: str | None = None
+        self.host: str | None = None
+        self.addresses: tuple[str, str] | None = None
+        self.waiting = False
+        self.failure: str | None = None
+        self.restarts = 0
+        self._settings = settings
+        self._token = token
+        self._peers = peers
+        self._actor: Actor | None = None  # while it listens
+        self._failed_starts = 0
+
+    @property
+    def ready(self) -> bool:
+        return self._actor is not None
+
+    async def adopt(self) -> None:
+        """Learns its node from the actor, if one has outlived the last supervisor."""
+        with contextlib.suppress(ValueError, TimeoutError, ActorLost):
+            actor = Actor(await asyncio.to_thread(ray.get_actor, self.name), self.name)
+            self.node = await asyncio.wait_for(actor.call("node"), self._settings.hang_seconds)
+
+    async def call(self, method: str, *arguments: Any, seconds: float | None = None) -> None:
+        """Does nothing if the gateway is away or silent: `run` sees to that."""
+        if self._actor is not None:
+            with contextlib.suppress(ActorLost, TimeoutError):
+                await asyncio.wait_for(self._actor.call(method, *arguments), seconds)
+
+    async def run(self) -> NoReturn:
+        while True:
+            options = {
+                "num_cpus": 0,
+                "lifetime": "detached",
+                "scheduling_strategy": NodeAffinitySchedulingStrategy(
+                    await self._wait_for_node(), soft=False
+                ),
+            }
+            arguments = self._settings, self._token, self.name
+            async with running_actor(Gateway, self.name, self.name, options, *arguments) as actor:
+                await self._live(actor)
+            await asyncio.sleep(pause_after(self._failed_starts))
+
+    async def _wait_for_node(self) -> str:
+        while True:
+            nodes = await asyncio.to_thread(ray.nodes)
+            taken = {peer.node for peer in self._peers if peer is not self}
+            hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in nodes if node["Alive"]}
+            if self.node not in hosts:
+                self.node = next((node for node in hosts if node not in taken), None)
+            if self.node is not None:
+                self.host, self.waiting = hosts[self.node], False
+                return self.node
+            if not self.waiting:
+                logger.warning("%s waits for a node that has no gateway", self.name)
+            self.host, self.waiting = None, True
+            await asyncio.sleep(1)
+
+    async def _live(self, actor: Actor) -> None:
+        try:
+            started = await actor.call("start")
+            if isinstance(started, Failed):
+                raise ActorLost(started.cause)
+        except ActorLost as lost:
+            self.failure = str(lost)
+            self._failed_starts += 1
+            return
+        self._actor, self.addresses, self.failure, self._failed_starts = actor, started, None, 0
+        try:
+            probes = actor.probe_until_hung(lambda: actor.call("node"), self._settings.hang_seconds)
+            await first_of(actor.call("outlive"), probes)
+        except ActorLost as lost:
+            logger.warning("Replacing an actor: %s", lost)
+        finally:
+            self._actor = self.addresses = None
+            self.restarts += 1

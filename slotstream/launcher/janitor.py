@@ -1,0 +1,36 @@
+"""A process that outlives the launcher just long enough to clear away its private Ray.
+
+It runs as a script and waits for its standard input to close, which happens however the
+launcher ends. So an orderly exit and `kill -9` are cleaned up by the same code.
+"""
+
+import contextlib
+import shutil
+import signal
+import sys
+
+import psutil
+
+# Every process of a private Ray inherits this variable, which names the Ray's folder.
+MARK = "RAY_TMPDIR"
+
+
+def _marked(folder: str) -> list[psutil.Process]:
+    processes = psutil.process_iter(["environ"], ad_value={})
+    return [process for process in processes if (process.info["environ"] or {}).get(MARK) == folder]
+
+
+def _clean_up(folder: str) -> None:
+    # A process may start another while it is being killed.
+    while processes := _marked(folder):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(processes, timeout=0.2)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.stdin.read()
+    _clean_up(sys.argv[1])

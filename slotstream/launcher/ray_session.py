@@ -1,0 +1,150 @@
+"""Connects this process to Ray: a private one on loopback, or an existing cluster.
+
+Ray reads its environment when it is imported, so nothing may import it before these functions do.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+
+from model_runtime.errors import StartupError
+from slotstream.launcher import janitor
+
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+_PRIVATE_ENVIRONMENT = {
+    # Despite its name, this keeps Ray on loopback on every system.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_DISABLE_DOCKER_CPU_WARNING": "1",
+    # Ray's process titles would overwrite the environment, in which the janitor finds its mark.
+    "SPT_NOENV": "1",
+}
+_PRIVATE_CONFIG = {
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    "enable_metrics_collection": False,
+    # Ray would kill an actor whenever other programs fill the machine's memory.
+    "memory_monitor_refresh_ms": 0,
+}
+# A Unix socket's path has at most 107 bytes, of which our folder and Ray take 84.
+_MAX_TEMP_PATH_BYTES = 23
+
+
+def confine_to_loopback() -> None:
+    """Makes any Ray that this process starts listen on loopback and contact no other host."""
+    os.environ.update(_ENVIRONMENT | _PRIVATE_ENVIRONMENT)
+    # Ray reads the token once for each process.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    from ray._private import services
+
+    # Even when it is switched off, the dashboard's process probes cloud metadata addresses.
+    services.start_api_server = lambda *_, **__: (None, None)  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def private_ray(gpus: int = 0) -> Iterator[None]:
+    """Its processes die with the calling thread, so call it from one that lasts."""
+    confine_to_loopback()
+    import ray
+
+    with _guarded_folder() as folder:
+        try:
+            with _marking_children(folder):
+                _init(
+                    address="local",
+                    num_cpus=_usable_cores(),
+                    num_gpus=gpus,
+                    include_dashboard=False,
+                    object_store_memory=80 << 20,
+                    _temp_dir=folder,
+                    _system_config=dict(_PRIVATE_CONFIG),
+                )
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def joined_cluster(address: str, namespace: str | None = None) -> Iterator[None]:
+    os.environ.update(_ENVIRONMENT)
+    import ray
+
+    try:
+        if address != "auto":
+            # Ray would try for minutes.
+            host, _, port = address.rpartition(":")
+            if not host or not port.isdecimal() or "/" in host:
+                raise ValueError("give HOST:PORT or auto")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        _init(address=address, namespace=namespace)
+    except (OSError, ValueError, OverflowError, ray.exceptions.RayError) as error:
+        cause = " ".join(str(error).split())
+        raise StartupError(f"cannot join the Ray cluster at {address}: {cause}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def cluster_gpus() -> tuple[int, int]:
+    """How many GPUs the joined cluster has, and how many of them are free."""
+    import ray
+
+    return int(ray.cluster_resources().get("GPU", 0)), int(ray.available_resources().get("GPU", 0))
+
+
+def _usable_cores() -> int:
+    """Ray sees a container's quota, but counts hyperthreads and ignores `taskset`."""
+    from ray._private.utils import get_num_cpus
+
+    limits = [get_num_cpus(), psutil.cpu_count(logical=False) or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    return max(1, int(min(limits)))
+
+
+def _init(**options: Any) -> None:
+    import ray
+
+    # Ray would report each dead actor on standard output, which is for results.
+    ray._private.worker._worker_logs_enabled = False
+    ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+
+
+@contextlib.contextmanager
+def _guarded_folder() -> Iterator[str]:
+    short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
+    folder = tempfile.mkdtemp(prefix="slotstream-", dir=None if short else "/tmp")
+    # Leaving the block closes the janitor's input, and waits for it.
+    with subprocess.Popen(
+        [sys.executable, "-P", janitor.__file__, folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+    ):
+        yield folder
+
+
+@contextlib.contextmanager
+def _marking_children(folder: str) -> Iterator[None]:
+    before = os.environ.get(janitor.MARK)
+    os.environ[janitor.MARK] = folder
+    try:
+        yield
+    finally:
+        del os.environ[janitor.MARK]
+        if before is not None:
+            os.environ[janitor.MARK] = before

@@ -1,0 +1,159 @@
+"""Keeps one replica's three actors running."""
+
+import asyncio
+import logging
+from typing import Any, NoReturn
+
+from model_runtime.replica import ReplicaConfig
+from slotstream.gateway.directory import ReplicaRecord
+from slotstream.launcher.actors import CacheDaemon, Decoder, Encoder, Failed, ServiceActor
+from slotstream.launcher.placement import Placement
+from slotstream.launcher.plan import PlannedReplica
+from slotstream.launcher.watch import Actor, ActorLost, first_of, pause_after, running_actor
+from slotstream_protos.internal.cache_pb2_grpc import CacheStub
+from slotstream_protos.internal.decoder_pb2_grpc import DecoderStub
+from slotstream_protos.internal.encoder_pb2_grpc import EncoderStub
+from slotstream_protos.transport import open_channel, token_metadata
+from slotstream_protos.v1.admin_pb2 import GetStatsRequest
+
+logger = logging.getLogger(__name__)
+
+Role = type[ServiceActor]
+
+_STUBS: dict[Role, Any] = {CacheDaemon: CacheStub, Encoder: EncoderStub, Decoder: DecoderStub}
+# One encoder pass of a large model on a busy CPU takes longer than an actor may stay silent.
+_WORK_ALLOWANCE = 6
+# Long enough to download and compile a large model.
+_MAX_START_SECONDS = 3600
+
+
+class SupervisedReplica:
+    """A writer that is lost is replaced by itself. A lost daemon takes its writers with it."""
+
+    def __init__(
+        self,
+        planned: PlannedReplica,
+        placement: Placement,
+        token: str,
+        hang_seconds: float,
+        changed: asyncio.Event,
+    ) -> None:
+        self.planned = planned
+        self.host: str | None = None
+        self.waiting = False  # for Ray to place its bundle
+        self.failure: str | None = None  # why a start failed, until the replica is ready
+        self.restarts = 0
+        self._placement = placement
+        self._token = token
+        self._hang_seconds = hang_seconds
+        self._changed = changed
+        self._addresses: dict[Role, str] = {}  # of the services that are warm
+        self._daemon_address: asyncio.Future[str] = asyncio.Future()
+        self._failed_starts = 0
+
+    @property
+    def ready(self) -> bool:
+        return len(self._addresses) == len(_STUBS)
+
+    def starting(self) -> list[str]:
+        """The roles that are not warm yet."""
+        return [role.role for role in _STUBS if role not in self._addresses]
+
+    def record(self) -> ReplicaRecord:
+        return ReplicaRecord(
+            replica=self.planned.name,
+            model=self.planned.config.name,
+            cache_address=self._addresses.get(CacheDaemon, ""),
+            encoder_address=self._addresses.get(Encoder, ""),
+            decoder_address=self._addresses.get(Decoder, ""),
+            ready=self.ready,
+            restarts=self.restarts,
+        )
+
+    async def run(self) -> NoReturn:
+        while True:
+            host, config = await self._wait_for_room()
+            self._daemon_address = asyncio.Future()
+            await first_of(
+                self._live(CacheDaemon, config, host),
+                self._keep_writer(Encoder, config, host),
+                self._keep_writer(Decoder, config, host),
+            )
+            await asyncio.sleep(pause_after(self._failed_starts))
+
+    async def _wait_for_room(self) -> tuple[str, ReplicaConfig]:
+        while (place := await self._placement.locate(self.planned)) is None:
+            if not self.waiting:
+                device = "GPU" if self.planned.config.device == "cuda" else "CPU"
+                logger.warning("%s waits for a node with a free %s", self.planned.name, device)
+            self.host, self.waiting = None, True
+            await asyncio.sleep(1)
+        self.host, self.waiting = place[0], False
+        return place
+
+    async def _keep_writer(self, role: Role, config: ReplicaConfig, host: str) -> NoReturn:
+        while True:
+            await self._live(role, config, host)
+            await asyncio.sleep(pause_after(self._failed_starts))
+
+    async def _live(self, role: Role, config: ReplicaConfig, host: str) -> None:
+        """Runs one actor until it is lost."""
+        name = f"{self.planned.name}/{role.__name__}"
+        title = f"the {role.role} of {self.planned.name}"
+        options = self._placement.actor_options(self.planned, config)
+        async with running_actor(role, name, title, options) as actor:
+            try:
+                address = await self._start(role, actor, config, host)
+            except ActorLost as lost:
+                self.failure = str(lost)
+                self._failed_starts += 1
+                self._changed.set()
+                return
+            try:
+                self._note_started(role, address)
+                await first_of(self._until_broken(actor), self._until_hung(role, actor, address))
+            except ActorLost as lost:
+                logger.warning("Replacing an actor: %s", lost)
+            finally:
+                del self._addresses[role]
+                self.restarts += 1
+                self._changed.set()
+
+    async def _start(self, role: Role, actor: Actor, config: ReplicaConfig, host: str) -> str:
+        arguments = [config, host, self._token]
+        try:
+            async with asyncio.timeout(_MAX_START_SECONDS):
+                if role is not CacheDaemon:
+                    await actor.call("load")
+                    arguments.append(await asyncio.shield(self._daemon_address))
+                result = await actor.call("start", self.restarts, *arguments)
+        except TimeoutError:
+            raise ActorLost(f"{actor.title} did not start in {_MAX_START_SECONDS} s") from None
+        if isinstance(result, Failed):
+            raise ActorLost(result.cause)
+        self.restarts = max(self.restarts, result.restarts)
+        return str(result.address)
+
+    def _note_started(self, role: Role, address: str) -> None:
+        self._addresses[role] = address
+        if role is CacheDaemon:
+            self._daemon_address.set_result(address)
+        if self.ready:
+            self.failure, self._failed_starts = None, 0
+            logger.info("%s is warm", self.planned.name)
+            self._changed.set()
+
+    async def _until_broken(self, actor: Actor) -> NoReturn:
+        raise ActorLost(f"{actor.title} is broken: {await actor.call('broken')}")
+
+    async def _until_hung(self, role: Role, actor: Actor, address: str) -> None:
+        async with open_channel(address) as channel:
+            stub = _STUBS[role](channel)
+
+            async def probe() -> None:
+                stats = await stub.GetStats(GetStatsRequest(), metadata=token_metadata(self._token))
+                busy = 0 if role is CacheDaemon else stats.current_seconds
+                if busy > _WORK_ALLOWANCE * self._hang_seconds:
+                    raise ActorLost(f"{actor.title} has been stuck on one job for {busy:.0f} s")
+
+            await actor.probe_until_hung(probe, self._hang_seconds)

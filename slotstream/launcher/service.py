@@ -1,0 +1,81 @@
+"""A gateway and a supervisor in this process, over replicas that last as long as it does."""
+
+import asyncio
+import contextlib
+import importlib
+import secrets
+from concurrent import futures
+from typing import TYPE_CHECKING
+
+from slotstream.launcher.plan import Plan
+from slotstream.launcher.supervision import Replicas, report_failures
+from slotstream.launcher.watch import first_of
+from slotstream.settings import Settings
+
+if TYPE_CHECKING:
+    from slotstream.gateway.server import RunningGateway
+
+
+class Service:
+    """Runs in a thread of its own. The addresses are set once it is warm."""
+
+    address: str
+    http_address: str
+
+    def __init__(self, settings: Settings, plan: Plan, thread: futures.Executor) -> None:
+        self._settings = settings
+        self._plan = plan
+        self._token = secrets.token_urlsafe(32)
+        self._warm: futures.Future[None] = futures.Future()
+        self._drain: futures.Future[None] = futures.Future()
+        self._abort: futures.Future[None] = futures.Future()
+        self._ended = thread.submit(asyncio.run, self._run())
+
+    def wait_warm(self) -> None:
+        futures.wait([self._warm, self._ended], return_when=futures.FIRST_COMPLETED)
+        if not self._warm.done():
+            self._ended.result()
+
+    def drain(self) -> None:
+        """Refuses new requests, and ends the service when the running ones have finished."""
+        _signal(self._drain)
+
+    def abort(self) -> None:
+        _signal(self._abort)
+
+    def wait(self) -> None:
+        self._ended.result()
+
+    async def _run(self) -> None:
+        replicas = Replicas(self._plan, self._token, self._settings.hang_seconds, detached=False)
+        await first_of(replicas.run(), self._run_gateway(replicas))
+
+    async def _run_gateway(self, replicas: Replicas) -> None:
+        # Meanwhile, the actors start.
+        server = await asyncio.to_thread(importlib.import_module, "slotstream.gateway.server")
+        gateway = await server.start_gateway(self._settings, self._token)
+        try:
+            await first_of(
+                self._serve(gateway, replicas),
+                replicas.keep_published(gateway.directory.publish),
+                _signalled(self._abort),
+            )
+        finally:
+            await gateway.stop()
+
+    async def _serve(self, gateway: "RunningGateway", replicas: Replicas) -> None:
+        await replicas.wait_warm()
+        await gateway.wait_ready()
+        self.address, self.http_address = gateway.address, gateway.http_address
+        _signal(self._warm)
+        await first_of(_signalled(self._drain), report_failures(replicas.all))
+        await gateway.drain()
+
+
+def _signal(flag: futures.Future[None]) -> None:
+    with contextlib.suppress(futures.InvalidStateError):
+        flag.set_result(None)
+
+
+async def _signalled(flag: futures.Future[None]) -> None:
+    await asyncio.wrap_future(flag)

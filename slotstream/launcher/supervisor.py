@@ -1,0 +1,124 @@
+"""The supervisor of a detached service. Ray restarts it, and it adopts the actors that live."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ray
+
+from model_runtime.errors import StartupError
+from slotstream.gateway.directory import ReplicaRecord, open_directory
+from slotstream.launcher.actors import Failed, LoggingActor
+from slotstream.launcher.gateways import SupervisedGateway
+from slotstream.launcher.logs import log_to_stderr
+from slotstream.launcher.plan import Plan
+from slotstream.launcher.supervision import Replicas, Supervised, report_failures, wait_started
+from slotstream.launcher.watch import first_of
+from slotstream.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_ADOPTION_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class PartStatus:
+    name: str
+    # "ready", "starting", "waiting" (for a node) or "failing".
+    state: str
+    host: str
+    restarts: int
+    detail: str
+
+
+@dataclass(frozen=True)
+class Status:
+    serving: bool
+    parts: list[PartStatus]
+    # Holds the lines of every actor.
+    log_file: str
+
+
+class Supervisor(LoggingActor):
+    def __init__(self, settings: Settings, plan: Plan, token: str) -> None:
+        log_to_stderr()  # Which Ray saves in a file.
+        super().__init__()
+        self._settings = settings
+        self._replicas = Replicas(plan, token, settings.hang_seconds, detached=True)
+        self._redis = open_directory(settings.redis_url) if settings.redis_url else None
+        self._gateways: list[SupervisedGateway] = []
+        for index in range(settings.gateways):
+            name = f"gateway-{index}"
+            self._gateways.append(SupervisedGateway(name, settings, token, self._gateways))
+        # Clients know the first gateway by the address of the node on which `serve` ran.
+        self._gateways[0].node = ray.get_runtime_context().get_node_id()
+        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        self._warm = asyncio.Event()
+        self._stopping = asyncio.Event()
+        self._task = asyncio.ensure_future(self._run())
+
+    async def wait_warm(self) -> tuple[str, str] | Failed:
+        """Gives the first gateway's addresses, once it serves every model."""
+        try:
+            await asyncio.gather(wait_started(self._gateways), self._replicas.wait_warm())
+        except StartupError as error:
+            return Failed(str(error))
+        await asyncio.gather(*(gateway.call("wait_ready") for gateway in self._gateways))
+        self._warm.set()
+        return self._gateways[0].addresses or Failed("the gateway died as the service started")
+
+    async def status(self) -> Status:
+        parts = []
+        for gateway in self._gateways:
+            listening = "gRPC on {}, HTTP on {}".format(*gateway.addresses or ("", ""))
+            parts.append(_status(gateway.name, gateway, listening if gateway.ready else ""))
+        for replica in self._replicas.all:
+            parts.append(_status(replica.planned.name, replica, replica.planned.config.source))
+        serving = self._replicas.serving and any(gateway.ready for gateway in self._gateways)
+        return Status(serving, parts, ray._private.worker.global_worker.get_err_file_path())
+
+    async def stop(self) -> None:
+        """Lets the running requests finish, and then ends every other actor."""
+        seconds = self._settings.drain_timeout + self._settings.hang_seconds
+        await asyncio.gather(*(each.call("drain", seconds=seconds) for each in self._gateways))
+        self._stopping.set()
+        await self._task
+
+    async def _run(self) -> None:
+        try:
+            await asyncio.gather(*(gateway.adopt() for gateway in self._gateways))
+            await first_of(
+                self._stopping.wait(),
+                self._replicas.run(),
+                *(gateway.run() for gateway in self._gateways),
+                self._keep_published(),
+                self._report_failures(),
+            )
+        except Exception:
+            logger.exception("The supervisor failed, and Ray will restart it")
+            os._exit(1)
+
+    async def _report_failures(self) -> None:
+        if not self._restarted:
+            await self._warm.wait()  # Until then, a failure is the error of `serve`.
+        await report_failures([*self._gateways, *self._replicas.all])
+
+    async def _keep_published(self) -> None:
+        if self._restarted:
+            # To publish a living replica as not ready would make gateways give up its windows.
+            await asyncio.sleep(_ADOPTION_SECONDS)
+        await self._replicas.keep_published(self._publish)
+
+    async def _publish(self, records: Sequence[ReplicaRecord]) -> None:
+        if self._redis is not None:
+            await self._redis.publish(records)
+        else:
+            await self._gateways[0].call("publish", records, seconds=2)
+
+
+def _status(name: str, part: Supervised, detail: str) -> PartStatus:
+    states = {"ready": part.ready, "waiting": part.waiting, "failing": part.failure}
+    state = next((state for state, holds in states.items() if holds), "starting")
+    return PartStatus(name, state, part.host or "", part.restarts, part.failure or detail)
