@@ -248,7 +248,8 @@ def _field_name(key: str) -> str:
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        # Text copied from a web page has no-break spaces, which YAML takes for letters.
+        root = yaml.compose(path.read_bytes().replace("\xa0".encode(), b" "), yaml.SafeLoader)
         values = None if root is None else _plain(root)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None

@@ -149,15 +149,16 @@ def _selects(query: EvictSlotsRequest, request_id: str, model: str, age: float) 
     return named and age >= query.older_than_seconds
 
 
-async def _slots_of(replica: Replica, include_cached: bool) -> ListSlotsResponse:
+async def _ask_for_slots(replica: Replica, include_cached: bool) -> ListSlotsResponse | None:
     query, metadata = ListSlotsRequest(include_cached=include_cached), replica.metadata
+    return await answer(replica.cache.ListSlots(query, metadata=metadata, timeout=ANSWER_SECONDS))
+
+
+async def _slots_of(replica: Replica, include_cached: bool) -> ListSlotsResponse:
+    query, metadata = GetStatsRequest(), replica.metadata
     listed, counts = await asyncio.gather(
-        answer(replica.cache.ListSlots(query, metadata=metadata, timeout=ANSWER_SECONDS)),
-        answer(
-            replica.decoder.CountTokens(
-                GetStatsRequest(), metadata=metadata, timeout=ANSWER_SECONDS
-            )
-        ),
+        _ask_for_slots(replica, include_cached),
+        answer(replica.decoder.CountTokens(query, metadata=metadata, timeout=ANSWER_SECONDS)),
     )
     if listed is None:
         return ListSlotsResponse(unreachable=[replica.name])
@@ -176,9 +177,9 @@ async def _evict_rest(
     if not query.request_id:
         order.cached_older_than_seconds = query.older_than_seconds
     if not query.idle:
-        listed = await _slots_of(replica, include_cached=False)
-        if listed.unreachable:
-            return EvictSlotsResponse(unreachable=listed.unreachable)
+        listed = await _ask_for_slots(replica, include_cached=False)
+        if listed is None:
+            return EvictSlotsResponse(unreachable=[replica.name])
         holders = {
             slot.request_id
             for slot in listed.slots

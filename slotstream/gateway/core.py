@@ -42,7 +42,7 @@ class Gateway:
         self._keys = Keys(settings)
         self._router = Router(catalog, token)
         self._peers = Peers(token)
-        self._metrics = Metrics(self._replica_stats)
+        self._metrics = Metrics([model.name for model in catalog], self._replica_stats)
         self._admission = Admission(settings.max_requests, self._metrics)
         self.own_requests = OwnRequests(name, self._admission, self._router, self._metrics)
         self.admin = Admin(self.own_requests, self._peers, self._router, catalog)

@@ -1,7 +1,7 @@
 """What a gateway counts, for Prometheus and for GetStats."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
 from prometheus_client import (
@@ -42,7 +42,9 @@ _REPLICA_METRICS = {
 
 
 class Metrics:
-    def __init__(self, replica_stats: Callable[[], list[ReplicaStats]]) -> None:
+    def __init__(
+        self, models: Iterable[str], replica_stats: Callable[[], list[ReplicaStats]]
+    ) -> None:
         self._began = time.monotonic()
         self._registry = registry = CollectorRegistry()
         registry.register(_Replicas(replica_stats))
@@ -66,6 +68,9 @@ class Metrics:
         self.queue_wait = timer("queue_wait", "A window's wait for slots.", "model")
         self.first_token = timer("time_to_first_token", "From upload to first text.", "model")
         self.duration = timer("request_duration", "From admission to the end.", "model", "kind")
+        for model in models:  # Prometheus misses the first increase of a series that is new.
+            for per_model in self.audio_seconds, self.tokens, self.fallbacks, self.retries:
+                per_model.labels(model)
 
     def text(self) -> str:
         return generate_latest(self._registry).decode()

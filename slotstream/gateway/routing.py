@@ -34,12 +34,12 @@ class Router:
         self._records = list(records)
         before = self._replicas
         self._replicas = {
-            record: before.pop(record, None) or Replica(record, self._token, self._note_change)
+            record: before.get(record) or Replica(record, self._token, self._note_change)
             for record in records
             if record.ready
         }
-        for replica in before.values():
-            await replica.close()
+        for record in before.keys() - self._replicas.keys():
+            await before[record].close()
 
     def connected(self, model: str = "") -> list[Replica]:
         return [r for r in self._replicas.values() if model in ("", r.record.model)]

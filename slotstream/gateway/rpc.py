@@ -190,7 +190,7 @@ def _handler(gateway: Gateway, method: MethodDescriptor) -> "grpc.RpcMethodHandl
             return None  # A write failed, because the client is gone.
         except Exception as error:
             status = status_of(error, method.name)
-        await context.abort(status.code, status.message)
+            await context.abort(status.code, status.message)
 
     streams = method.server_streaming
     make = (
