@@ -6,7 +6,6 @@ from typing import Any
 
 import ray
 from ray.util import get_placement_group, placement_group, placement_group_table
-from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from model_runtime.replica import PROCESS_ENVIRONMENT, ReplicaConfig
@@ -53,7 +52,7 @@ class Placement:
                 return node["NodeManagerAddress"], share_out(replica, on_node, cores)
         return None
 
-    def _reserve(self, bundle: int) -> PlacementGroup:
+    def _reserve(self, bundle: int) -> Any:
         name = f"{BUNDLE_PREFIX}{bundle}"
         try:
             return get_placement_group(name)  # A restarted supervisor finds it in place.

@@ -35,6 +35,7 @@ _PRIVATE_ENVIRONMENT = {
 _PRIVATE_CONFIG = {
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
+    "worker_maximum_startup_concurrency": 16,
     "enable_metrics_collection": False,
     # Ray would kill an actor whenever other programs fill the machine's memory.
     "memory_monitor_refresh_ms": 0,
@@ -51,7 +52,7 @@ def confine_to_loopback() -> None:
     from ray._private import services
 
     # Even when it is switched off, the dashboard's process probes cloud metadata addresses.
-    services.start_api_server = lambda *_, **__: (None, None)  # type: ignore[assignment]
+    services.start_api_server = lambda *_, **__: (None, None)
 
 
 @contextlib.contextmanager
@@ -59,7 +60,11 @@ def private_ray(gpus: int = 0) -> Iterator[None]:
     """Its processes die with the calling thread, so call it from one that lasts."""
     confine_to_loopback()
     import ray
+    from ray._private.node import Node
 
+    # Nothing is autoscaled and Ray's logs are not shown, so these would only cost memory and time.
+    for starter in ("start_monitor", "start_log_monitor"):
+        setattr(Node, starter, lambda _: None)
     with _guarded_folder() as folder:
         try:
             with _marking_children(folder):

@@ -68,7 +68,9 @@ async def running_actor(
     kind: type, name: str, title: str, options: dict[str, Any], *arguments: Any
 ) -> AsyncIterator[Actor]:
     """Starts the actor called `name`, or adopts it if it lives. Kills it at the end."""
-    spawn = ray.remote(kind).options(name=name, get_if_exists=True, **options).remote
+    spawn: Callable[..., Any] = (
+        ray.remote(kind).options(name=name, get_if_exists=True, **options).remote
+    )
     actor = Actor(await asyncio.to_thread(spawn, *arguments), title)
     relay = asyncio.create_task(actor.relay_log())
     try:
