@@ -6,6 +6,18 @@ from typing import Literal
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 PrecisionChoice = Literal["auto", "float32", "float16", "bfloat16", "int8"]
 
+# For the processes that host the services; read when torch is imported.
+PROCESS_ENVIRONMENT = {
+    # Threads spin across the gaps between kernels, then sleep: the other service needs the cores.
+    "GOMP_SPINCOUNT": "3000",
+    "KMP_BLOCKTIME": "0",
+    # Activations are reused from the heap, instead of being mapped and faulted in for each layer.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    # CUDA IPC cannot share expandable segments.
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False",
+}
+
 
 @dataclass(frozen=True)
 class ReplicaConfig:

@@ -9,8 +9,14 @@ from typing import Any
 import grpc
 
 _TOKEN_HEADER = "slotstream-token"
-# A window is 1.9 MB of samples, and a large model's image somewhat less.
-_OPTIONS = [("grpc.max_receive_message_length", 16 << 20), ("grpc.enable_http_proxy", 0)]
+_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    # Pings find a peer that is stopped, or whose machine is gone, and so end its leases.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+]
 
 
 def token_metadata(token: str) -> tuple[tuple[str, str], ...]:

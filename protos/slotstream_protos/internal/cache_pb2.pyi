@@ -139,6 +139,9 @@ class WriterMessage(google.protobuf.message.Message):
     HELLO_FIELD_NUMBER: builtins.int
     ATTACH_FIELD_NUMBER: builtins.int
     DETACH_FIELD_NUMBER: builtins.int
+    MARKED_FIELD_NUMBER: builtins.int
+    marked: builtins.bool
+    """The writer has mapped the pool and left its mark in it."""
     @property
     def hello(self) -> global___Hello:
         """First, and only once."""
@@ -153,10 +156,11 @@ class WriterMessage(google.protobuf.message.Message):
         hello: global___Hello | None = ...,
         attach: global___LeaseId | None = ...,
         detach: global___Detach | None = ...,
+        marked: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["attach", b"attach", "detach", b"detach", "hello", b"hello", "message", b"message"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attach", b"attach", "detach", b"detach", "hello", b"hello", "message", b"message"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["hello", "attach", "detach"] | None: ...
+    def HasField(self, field_name: typing.Literal["attach", b"attach", "detach", b"detach", "hello", b"hello", "marked", b"marked", "message", b"message"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attach", b"attach", "detach", b"detach", "hello", b"hello", "marked", b"marked", "message", b"message"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["hello", "attach", "detach", "marked"] | None: ...
 
 global___WriterMessage = WriterMessage
 
@@ -211,8 +215,11 @@ class DaemonMessage(google.protobuf.message.Message):
     ATTACHED_FIELD_NUMBER: builtins.int
     REFUSED_FIELD_NUMBER: builtins.int
     REVOKED_FIELD_NUMBER: builtins.int
+    MARKED_FIELD_NUMBER: builtins.int
     revoked: builtins.int
     """The generation of an attached lease that has gone stale: stop and detach."""
+    marked: builtins.str
+    """The role of a writer, now or earlier, whose mark must be in the pool."""
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -228,10 +235,11 @@ class DaemonMessage(google.protobuf.message.Message):
         attached: global___Attached | None = ...,
         refused: global___Refused | None = ...,
         revoked: builtins.int = ...,
+        marked: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["attached", b"attached", "message", b"message", "refused", b"refused", "revoked", b"revoked", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attached", b"attached", "message", b"message", "refused", b"refused", "revoked", b"revoked", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["welcome", "attached", "refused", "revoked"] | None: ...
+    def HasField(self, field_name: typing.Literal["attached", b"attached", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attached", b"attached", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["welcome", "attached", "refused", "revoked", "marked"] | None: ...
 
 global___DaemonMessage = DaemonMessage
 
@@ -240,14 +248,17 @@ class Welcome(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     POOL_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
     pool: builtins.bytes
     """What the writer needs to map the pool."""
+    epoch: builtins.str
     def __init__(
         self,
         *,
         pool: builtins.bytes = ...,
+        epoch: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["pool", b"pool"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "pool", b"pool"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -257,7 +268,9 @@ class Attached(google.protobuf.message.Message):
 
     CROSS_SLOT_FIELD_NUMBER: builtins.int
     SELF_SLOTS_FIELD_NUMBER: builtins.int
+    CONTENT_FIELD_NUMBER: builtins.int
     cross_slot: builtins.int
+    content: global___Content.ValueType
     @property
     def self_slots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -265,8 +278,9 @@ class Attached(google.protobuf.message.Message):
         *,
         cross_slot: builtins.int = ...,
         self_slots: collections.abc.Iterable[builtins.int] | None = ...,
+        content: global___Content.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cross_slot", b"cross_slot", "self_slots", b"self_slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "cross_slot", b"cross_slot", "self_slots", b"self_slots"]) -> None: ...
 
 global___Attached = Attached
 

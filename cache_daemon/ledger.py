@@ -1,0 +1,144 @@
+"""Who holds which slot. Plain integers: no tensors and no I/O."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+# How often urgent leases may go ahead of one that waits.
+MAX_OVERTAKES = 8
+
+
+@dataclass(eq=False)
+class CrossSlot:
+    index: int
+    content: int = 0  # What the encoder says that it wrote; 0 until it has.
+    key: bytes = b""  # Set while the content may be reused.
+    users: int = 0
+    # Its last user, and when that left.
+    request_id: str = ""
+    since: float = 0.0
+
+
+@dataclass(eq=False)
+class Lease:
+    generation: int
+    request_id: str
+    sequences: int
+    key: bytes
+    urgent: bool
+    since: float = field(default_factory=time.monotonic)
+    overtakes: int = 0
+    cross: CrossSlot | None = None  # None while it waits.
+    selves: tuple[int, ...] = ()
+    writers: Counter[Hashable] = field(default_factory=Counter)
+    # Released or evicted. Its slots are quarantined until the last writer has let go.
+    stale: bool = False
+
+
+class Ledger:
+    def __init__(self, cross_slots: int, self_slots: int) -> None:
+        self.cross = [CrossSlot(index) for index in range(cross_slots)]
+        self.free_selves = list(range(self_slots))
+        self.waiting: list[Lease] = []
+        self.granted: dict[int, Lease] = {}  # by generation
+        self._self_slots = self_slots
+        self._generations = itertools.count(1)
+
+    def request(
+        self, request_id: str, sequences: int, key: bytes = b"", urgent: bool = False
+    ) -> Lease:
+        """Queues a lease. Call `grant` after this, and after anything that may free a slot."""
+        if not 1 <= sequences <= self._self_slots:
+            raise ValueError(
+                f"{sequences} sequences were asked for, and the pool has {self._self_slots} self"
+                " slots; use fewer beams, or raise --self-slots"
+            )
+        lease = Lease(next(self._generations), request_id, sequences, key, urgent)
+        place = len(self.waiting)
+        while urgent and place:
+            ahead = self.waiting[place - 1]
+            if ahead.urgent or ahead.overtakes == MAX_OVERTAKES:
+                break
+            ahead.overtakes += 1
+            place -= 1
+        self.waiting.insert(place, lease)
+        return lease
+
+    def grant(self) -> list[Lease]:
+        """Gives leases all their slots at once, strictly in turn, so that none starves."""
+        granted = []
+        while self.waiting and self.waiting[0].sequences <= len(self.free_selves):
+            cross = self._holding(self.waiting[0].key) or self._claim_cross()
+            if cross is None:
+                break
+            lease = self.waiting.pop(0)
+            cross.users += 1
+            lease.cross = cross
+            lease.selves = tuple(self.free_selves[: lease.sequences])
+            del self.free_selves[: lease.sequences]
+            self.granted[lease.generation] = lease
+            granted.append(lease)
+        return granted
+
+    def release(self, lease: Lease) -> None:
+        if lease.stale:
+            return
+        lease.stale = True
+        if lease.cross is None:
+            self.waiting.remove(lease)
+        self._free_if_unused(lease)
+
+    def evict(self, lease: Lease) -> None:
+        """Releases the lease, and keeps nothing of its media for reuse."""
+        for cross in (lease.cross, self._holding(lease.key)):
+            if cross:
+                cross.key = b""
+        lease.key = b""
+        self.release(lease)
+
+    def attach(self, generation: int, writer: Hashable) -> Lease | None:
+        """The lease whose slots the writer may now write, or None if it is stale."""
+        lease = self.granted.get(generation)
+        if lease is None or lease.stale:
+            return None
+        lease.writers[writer] += 1
+        return lease
+
+    def detach(self, generation: int, writer: Hashable, content: int = 0) -> None:
+        lease = self.granted[generation]
+        assert lease.cross and lease.writers[writer], "detached without an attachment"
+        lease.writers -= Counter([writer])
+        if content:
+            lease.cross.content = content
+            if not self._holding(lease.key):
+                lease.cross.key = lease.key
+        self._free_if_unused(lease)
+
+    def bury(self, writer: Hashable) -> None:
+        """Ends the attachments of a writer whose process is confirmed dead."""
+        for lease in list(self.granted.values()):
+            if lease.writers.pop(writer, 0):
+                self._free_if_unused(lease)
+
+    def cached(self) -> list[CrossSlot]:
+        return [cross for cross in self.cross if cross.key and not cross.users]
+
+    def _holding(self, key: bytes) -> CrossSlot | None:
+        return next((cross for cross in self.cross if key and cross.key == key), None)
+
+    def _claim_cross(self) -> CrossSlot | None:
+        """A free slot, or else the cached one that has gone unused for longest."""
+        unused = (cross for cross in self.cross if not cross.users)
+        cross = min(unused, key=lambda cross: (bool(cross.key), cross.since), default=None)
+        if cross:
+            cross.key, cross.content = b"", 0
+        return cross
+
+    def _free_if_unused(self, lease: Lease) -> None:
+        if lease.stale and lease.cross and not lease.writers:
+            del self.granted[lease.generation]
+            self.free_selves += lease.selves
+            lease.cross.users -= 1
+            lease.cross.request_id, lease.cross.since = lease.request_id, time.monotonic()

@@ -1,0 +1,85 @@
+"""How many slots fit in the memory that is free."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from cache_daemon.pool import Layout
+from model_runtime.devices import Runtime
+from model_runtime.errors import StartupError
+from model_runtime.replica import ReplicaConfig
+from model_runtime.spec import ModelSpec
+
+_GIB = 1 << 30
+# Cross slots beyond which a larger batch buys no throughput, by the device's type.
+_MOST_USEFUL = {"cpu": 16, "cuda": 128}
+# Activations, and on a GPU three CUDA contexts and the graphs.
+_WORKSPACE = {"cpu": _GIB // 2, "cuda": 3 * _GIB}
+_SELVES_PER_CROSS = 2
+_FEWEST_SELVES = 5  # The usual number of beams.
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    layout: Layout
+    free: int  # bytes, like the rest
+    reserved: int  # for weights and workspace
+
+    def describe(self) -> str:
+        layout = self.layout
+        return (
+            f"{layout.cross_slots} cross slots of {_size(layout.cross_bytes)} and"
+            f" {layout.self_slots} self slots of {_size(layout.self_bytes)} make a pool of"
+            f" {_size(layout.total_bytes)}; weights and workspace take about"
+            f" {_size(self.reserved)}; {_size(self.free)} is free"
+        )
+
+
+def plan_memory(config: ReplicaConfig, spec: ModelSpec, runtime: Runtime, free: int) -> MemoryPlan:
+    weight_size = 1 if runtime.precision == "int8" else runtime.dtype.itemsize
+    reserved = _parameters(spec) * weight_size + _WORKSPACE[runtime.device.type]
+
+    def plan(cross_slots: int) -> MemoryPlan:
+        selves = config.self_slots or max(_SELVES_PER_CROSS * cross_slots, _FEWEST_SELVES)
+        return MemoryPlan(Layout.of(spec, runtime.cache_dtype, cross_slots, selves), free, reserved)
+
+    counts = [config.slots] if config.slots else range(_MOST_USEFUL[runtime.device.type], 0, -1)
+    for count in counts:
+        if plan(count).layout.total_bytes + reserved <= free:
+            return plan(count)
+    smallest = plan(counts[-1]).describe()
+    advice = "lower --slots or --self-slots" if config.slots or config.self_slots else "free some"
+    raise StartupError(
+        f"too little memory for {config.name}: {smallest}; {advice}, or serve a smaller model"
+    )
+
+
+def free_memory(runtime: Runtime, share: float) -> int:
+    """Bytes that one replica may plan with, when it has `share` of the device."""
+    if runtime.is_cuda:
+        free, total = torch.cuda.mem_get_info(runtime.device)
+    else:
+        memory = psutil.virtual_memory()
+        free, total = memory.available, min(memory.total, _container_limit())
+    return int(min(free, total * share))
+
+
+def _container_limit() -> float:
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else "max"
+    return math.inf if text == "max" else int(text)
+
+
+def _parameters(spec: ModelSpec) -> int:
+    encoder, decoder = spec.encoder, spec.decoder
+    encoder_layer = encoder.width * (4 * encoder.width + 2 * encoder.hidden)
+    decoder_layer = decoder.width * (6 * decoder.width + 2 * encoder.width + 2 * decoder.hidden)
+    tables = 2 * spec.vocab * decoder.width
+    return encoder.layers * encoder_layer + decoder.layers * decoder_layer + tables
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,66 @@
+"""The ledger, as admins see it."""
+
+import time
+
+from cache_daemon.ledger import CrossSlot, Lease, Ledger
+from cache_daemon.pool import Layout
+from cache_daemon.sessions import Session
+from slotstream_protos.v1.admin_pb2 import Slot, SlotCounts
+
+
+class Reports:
+    def __init__(self, model: str, layout: Layout, ledger: Ledger) -> None:
+        self._model = model
+        self._layout = layout
+        self._ledger = ledger
+
+    def leased(self, lease: Lease) -> list[Slot]:
+        if lease.cross is None:
+            return []
+        slots = [self._cross(lease.cross)]
+        slots += [Slot(kind="self", index=i, bytes=self._layout.self_bytes) for i in lease.selves]
+        for slot in slots:
+            slot.model, slot.request_id, slot.state = self._model, lease.request_id, _state(lease)
+            slot.age_seconds = time.monotonic() - lease.since
+        return slots
+
+    def cached(self, cross: CrossSlot) -> Slot:
+        slot = self._cross(cross)
+        slot.model, slot.state = self._model, "cached"
+        slot.age_seconds = time.monotonic() - cross.since
+        return slot
+
+    def cross_counts(self) -> SlotCounts:
+        leases = self._ledger.granted.values()
+        leased = {lease.cross for lease in leases if not lease.stale}
+        quarantined = {lease.cross for lease in leases} - leased
+        total, cached = self._layout.cross_slots, len(self._ledger.cached())
+        return SlotCounts(
+            total=total,
+            free=total - cached - sum(cross.users > 0 for cross in self._ledger.cross),
+            leased=len(leased),
+            cached=cached,
+            quarantined=len(quarantined),
+            bytes_each=self._layout.cross_bytes,
+        )
+
+    def self_counts(self) -> SlotCounts:
+        leases = self._ledger.granted.values()
+        return SlotCounts(
+            total=self._layout.self_slots,
+            free=len(self._ledger.free_selves),
+            leased=sum(lease.sequences for lease in leases if not lease.stale),
+            quarantined=sum(lease.sequences for lease in leases if lease.stale),
+            bytes_each=self._layout.self_bytes,
+        )
+
+    def _cross(self, cross: CrossSlot) -> Slot:
+        tokens = self._layout.cross_shape[4] if cross.content else 0
+        return Slot(kind="cross", index=cross.index, tokens=tokens, bytes=self._layout.cross_bytes)
+
+
+def _state(lease: Lease) -> str:
+    if lease.stale:
+        return "quarantined"
+    roles = {writer.role for writer in lease.writers if isinstance(writer, Session)}
+    return "encoding" if "encoder" in roles else "decoding" if roles else "leased"

@@ -1,0 +1,252 @@
+"""The cache daemon's gRPC service: leases for gateways, attachments for writers."""
+
+import asyncio
+import logging
+import os
+import secrets
+from collections import Counter
+from collections.abc import AsyncIterator, Coroutine
+
+import grpc
+
+from cache_daemon.ledger import Lease as Held
+from cache_daemon.ledger import Ledger
+from cache_daemon.plan import free_memory, plan_memory
+from cache_daemon.pool import Layout
+from cache_daemon.reports import Reports
+from cache_daemon.sessions import Session
+from cache_daemon.sharing import SharedPool
+from cache_daemon.statuses import Context
+from model_runtime.checkpoint import open_checkpoint
+from model_runtime.devices import Runtime, choose_runtime
+from model_runtime.replica import ReplicaConfig
+from slotstream_protos.internal import cache_pb2, cache_pb2_grpc
+from slotstream_protos.internal.cache_pb2 import DaemonMessage, WriterMessage
+from slotstream_protos.transport import RunningService, listen
+from slotstream_protos.v1 import admin_pb2
+
+log = logging.getLogger(__name__)
+
+# How long a writer may stay on a stale lease: longer than a large model's encoder pass on a CPU.
+REVOCATION_SECONDS = 120.0
+
+
+async def start(config: ReplicaConfig, host: str, token: str) -> RunningService:
+    daemon = await asyncio.to_thread(_allocate, config)
+    server, address = await listen(
+        lambda server: cache_pb2_grpc.add_CacheServicer_to_server(daemon, server), host, token
+    )
+
+    async def stop() -> None:
+        daemon.close()
+        await server.stop(None)
+
+    return RunningService(address, asyncio.get_running_loop().create_future(), stop)
+
+
+def _allocate(config: ReplicaConfig) -> "CacheService":
+    runtime = choose_runtime(config)
+    spec = open_checkpoint(config.source, weights=False).spec
+    plan = plan_memory(config, spec, runtime, free_memory(runtime, config.memory_share))
+    log.info("%s on %s in %s: %s", config.name, runtime.device, runtime.precision, plan.describe())
+    return CacheService(config.name, plan.layout, runtime)
+
+
+class CacheService(cache_pb2_grpc.CacheServicer):
+    def __init__(self, model: str, layout: Layout, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._epoch = secrets.token_hex(6)
+        self._shared = SharedPool(layout, runtime.device, self._epoch)
+        self._shared.pool.leave_mark("daemon", self._epoch)
+        runtime.synchronize()
+        self._ledger = Ledger(layout.cross_slots, layout.self_slots)
+        self._reports = Reports(model, layout, self._ledger)
+        self._changed: dict[Held, asyncio.Event] = {}
+        self._sessions: set[Session] = set()
+        self._marked: set[str] = set()
+        self._counts: Counter[str] = Counter()
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        for watcher in self._watchers:
+            watcher.cancel()
+        self._shared.close()
+
+    async def Lease(
+        self, request: cache_pb2.LeaseRequest, context: Context
+    ) -> AsyncIterator[cache_pb2.Granted]:
+        try:
+            lease = self._ledger.request(
+                request.request_id, request.sequences, request.media_key, request.urgent
+            )
+        except ValueError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        changed = self._changed[lease] = asyncio.Event()
+        # Unlike a `finally` in this generator, this runs also if it is left at a `yield`.
+        context.add_done_callback(lambda _: self._release(lease))
+        self._grant()
+        await changed.wait()
+        if lease.cross and not lease.stale:
+            changed.clear()
+            yield cache_pb2.Granted(
+                lease=cache_pb2.LeaseId(epoch=self._epoch, generation=lease.generation),
+                content=cache_pb2.Content.ValueType(lease.cross.content),
+            )
+            await changed.wait()
+        await context.abort(grpc.StatusCode.ABORTED, "the request was evicted")
+
+    async def Write(
+        self, messages: AsyncIterator[WriterMessage], context: Context
+    ) -> AsyncIterator[DaemonMessage]:
+        hello = (await anext(aiter(messages))).hello
+        if hello.device_uuid != self._runtime.uuid():
+            await context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f"the {hello.role} is on device {hello.device_uuid}, and the pool on"
+                f" {self._runtime.uuid()}",
+            )
+        session = Session(hello)
+        welcome = cache_pb2.Welcome(pool=self._shared.export(), epoch=self._epoch)
+        session.send(DaemonMessage(welcome=welcome))
+        for role in self._marked:
+            session.send(DaemonMessage(marked=role))
+        self._watch(self._serve_writer(session, messages))
+        while message := await session.outbox.get():
+            yield message
+
+    async def ListSlots(
+        self, request: admin_pb2.ListSlotsRequest, context: Context
+    ) -> admin_pb2.ListSlotsResponse:
+        slots = [s for lease in self._ledger.granted.values() for s in self._reports.leased(lease)]
+        if request.include_cached:
+            slots += map(self._reports.cached, self._ledger.cached())
+        return admin_pb2.ListSlotsResponse(slots=slots)
+
+    async def Evict(
+        self, request: cache_pb2.EvictRequest, context: Context
+    ) -> admin_pb2.EvictSlotsResponse:
+        wanted = set(request.request_ids)
+        leases = [lease for lease in self._changed if lease.request_id in wanted]
+        # A cross slot that another request reads is not freed.
+        kept = {lease.cross.index for lease in self._changed.keys() - leases if lease.cross}
+        slots = {
+            (slot.kind, slot.index): slot
+            for lease in leases
+            for slot in self._reports.leased(lease)
+            if slot.kind == "self" or slot.index not in kept
+        }
+        by_age = request.HasField("cached_older_than_seconds")
+        for cross in self._ledger.cached():
+            slot = self._reports.cached(cross)
+            old = by_age and slot.age_seconds >= request.cached_older_than_seconds
+            if old or cross.request_id in wanted:
+                slots[slot.kind, slot.index] = slot
+                if not request.dry_run:
+                    cross.key = b""
+        if not request.dry_run:
+            self._evict(leases)
+        return admin_pb2.EvictSlotsResponse(
+            request_ids=sorted({lease.request_id for lease in leases}),
+            slots=slots.values(),
+            freed_bytes=sum(slot.bytes for slot in slots.values()),
+            dry_run=request.dry_run,
+        )
+
+    async def GetStats(
+        self, request: admin_pb2.GetStatsRequest, context: Context
+    ) -> admin_pb2.CacheStats:
+        return admin_pb2.CacheStats(
+            epoch=self._epoch,
+            device=str(self._runtime.device),
+            precision=self._runtime.precision,
+            cross_slots=self._reports.cross_counts(),
+            self_slots=self._reports.self_counts(),
+            queued_windows=len(self._ledger.waiting),
+            leases=self._counts["leases"],
+            reuse_hits=self._counts["reuse_hits"],
+            evictions=self._counts["evictions"],
+            stale_writes=self._counts["stale_writes"],
+            pid=os.getpid(),
+        )
+
+    def _grant(self) -> None:
+        for lease in self._ledger.grant():
+            assert lease.cross
+            self._counts.update(leases=1, reuse_hits=bool(lease.cross.content))
+            self._changed[lease].set()
+
+    def _evict(self, leases: list[Held]) -> None:
+        for lease in leases:
+            self._counts.update(evictions=1, stale_writes=lease.writers.total())
+            self._ledger.evict(lease)
+        for lease in leases:
+            self._release(lease)
+
+    def _release(self, lease: Held) -> None:
+        if (changed := self._changed.pop(lease, None)) is None:
+            return
+        changed.set()
+        self._ledger.release(lease)
+        for session in self._sessions & lease.writers.keys():
+            session.send(DaemonMessage(revoked=lease.generation))
+            asyncio.get_running_loop().call_later(
+                REVOCATION_SECONDS, self._enforce_revocation, lease, session
+            )
+        self._grant()
+
+    def _enforce_revocation(self, lease: Held, session: Session) -> None:
+        if session in lease.writers:
+            self._watch(self._remove(session, "it does not let go of a stale lease"))
+
+    async def _serve_writer(self, session: Session, messages: AsyncIterator[WriterMessage]) -> None:
+        self._sessions.add(session)
+        try:
+            async for message in messages:
+                self._handle(session, message)
+        finally:
+            self._sessions.discard(session)
+            session.outbox.put_nowait(None)
+            if any(session in lease.writers for lease in self._ledger.granted.values()):
+                self._watch(self._remove(session, "its connection broke while it held slots"))
+
+    def _handle(self, session: Session, message: WriterMessage) -> None:
+        match message.WhichOneof("message"):
+            case "attach":
+                session.send(self._attach(session, message.attach))
+            case "detach":
+                self._ledger.detach(message.detach.generation, session, message.detach.content)
+                self._grant()
+            case "marked":
+                self._marked.add(session.role)
+                for other in self._sessions:
+                    other.send(DaemonMessage(marked=session.role))
+
+    def _attach(self, session: Session, wanted: cache_pb2.LeaseId) -> DaemonMessage:
+        current = wanted.epoch == self._epoch
+        lease = self._ledger.attach(wanted.generation, session) if current else None
+        if lease is None:
+            self._counts["stale_writes"] += 1
+            reason = "it was evicted or released" if current else "it is of an earlier epoch"
+            return DaemonMessage(refused=cache_pb2.Refused(reason=reason))
+        assert lease.cross
+        attached = cache_pb2.Attached(
+            cross_slot=lease.cross.index,
+            self_slots=lease.selves,
+            content=cache_pb2.Content.ValueType(lease.cross.content),
+        )
+        return DaemonMessage(attached=attached)
+
+    async def _remove(self, session: Session, reason: str) -> None:
+        await session.kill(reason)
+        self._ledger.bury(session)
+        self._grant()
+
+    def _watch(self, work: Coroutine[None, None, None]) -> None:
+        if self._closed:
+            work.close()
+            return
+        task = asyncio.create_task(work)
+        self._watchers.add(task)
+        task.add_done_callback(self._watchers.discard)

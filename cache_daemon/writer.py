@@ -1,0 +1,182 @@
+"""An encoder's or decoder's connection to the daemon. It attaches to a lease before it writes."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import grpc
+
+from cache_daemon.pool import Pool
+from cache_daemon.sharing import map_pool
+from model_runtime.devices import Runtime
+from model_runtime.errors import StartupError
+from slotstream_protos.internal import cache_pb2, cache_pb2_grpc
+from slotstream_protos.internal.cache_pb2 import DaemonMessage, WriterMessage
+from slotstream_protos.transport import open_channel, token_metadata
+
+log = logging.getLogger(__name__)
+
+
+class StaleLease(Exception):
+    """The lease was evicted or released, or belongs to an earlier epoch."""
+
+
+@dataclass(eq=False)
+class Attachment:
+    """The slots stay this writer's until it detaches, even if the lease goes stale."""
+
+    generation: int
+    cross_slot: int
+    self_slots: tuple[int, ...]
+    content: cache_pb2.Content.ValueType
+    # Set when the lease goes stale: launch nothing more for it, and detach.
+    revoked: bool = False
+
+
+class Writer:
+    pool: Pool
+
+    def __init__(self, role: str, runtime: Runtime, address: str, token: str) -> None:
+        self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._role = role
+        self._runtime = runtime
+        self._epoch = ""
+        self._channel = open_channel(address)
+        stub = cache_pb2_grpc.CacheStub(self._channel)
+        self._call: grpc.aio.StreamStreamCall[WriterMessage, DaemonMessage]
+        self._call = stub.Write(metadata=token_metadata(token))
+        self._outbox: asyncio.Queue[WriterMessage] = asyncio.Queue()
+        self._asked: deque[tuple[int, asyncio.Future[Attachment]]] = deque()
+        self._attachments: set[Attachment] = set()
+        self._marked: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @classmethod
+    async def connect(cls, role: str, runtime: Runtime, address: str, token: str) -> Self:
+        writer = cls(role, runtime, address, token)
+        try:
+            await writer._map_pool()
+        except BaseException:
+            await writer.close()
+            raise
+        return writer
+
+    async def _map_pool(self) -> None:
+        uuid = await asyncio.to_thread(self._runtime.uuid)
+        hello = cache_pb2.Hello(role=self._role, pid=os.getpid(), device_uuid=uuid)
+        try:
+            await self._call.write(WriterMessage(hello=hello))
+            answer = await self._call.read()
+        except grpc.aio.AioRpcError as error:
+            raise StartupError(f"the cache daemon refused: {error.details()}") from error
+        assert isinstance(answer, DaemonMessage)
+        self._epoch = answer.welcome.epoch
+        self.pool = await asyncio.to_thread(map_pool, answer.welcome.pool, self._epoch)
+        self._check_mark("daemon")
+        self._tasks = [asyncio.create_task(self._send()), asyncio.create_task(self._receive())]
+
+    def leave_mark(self) -> None:
+        self.pool.leave_mark(self._role, self._epoch)
+        self._runtime.synchronize()
+        self._outbox.put_nowait(WriterMessage(marked=True))
+
+    async def expect_mark(self, role: str) -> None:
+        """Waits for that writer to start, then reads what its process wrote."""
+        marked = asyncio.create_task(self._marked[role].wait())
+        await asyncio.wait([marked, self.broken], return_when=asyncio.FIRST_COMPLETED)
+        if marked.cancel():
+            raise StartupError(self.broken.result())
+        self._check_mark(role)
+
+    async def attach(self, lease: cache_pb2.LeaseId) -> Attachment:
+        if self.broken.done():
+            raise ConnectionError(self.broken.result())
+        answer: asyncio.Future[Attachment] = asyncio.get_running_loop().create_future()
+        self._asked.append((lease.generation, answer))
+        self._outbox.put_nowait(WriterMessage(attach=lease))
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            if answer.done() and not answer.cancelled() and not answer.exception():
+                self.detach(answer.result())
+            raise
+
+    def detach(
+        self, attachment: Attachment, content: cache_pb2.Content.ValueType = cache_pb2.EMPTY
+    ) -> None:
+        """Call this only when no launched work can still write to the slots."""
+        self._attachments.remove(attachment)
+        detach = cache_pb2.Detach(generation=attachment.generation, content=content)
+        self._outbox.put_nowait(WriterMessage(detach=detach))
+
+    def dropped(self, generation: int, reason: str = "it was evicted or released") -> StaleLease:
+        """Logs that a write was dropped, and returns the error that says so."""
+        message = f"lease {generation} is stale: {reason}"
+        log.warning("The %s dropped a write, because %s", self._role, message)
+        return StaleLease(message)
+
+    def break_down(self, cause: str) -> None:
+        if not self.broken.done():
+            self.broken.set_result(cause)
+
+    async def close(self) -> None:
+        if self._tasks:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._outbox.join(), timeout=1)
+        for task in self._tasks:
+            task.cancel()
+        await self._channel.close()
+
+    def _check_mark(self, owner: str) -> None:
+        if not self.pool.has_mark(owner, self._epoch):
+            raise StartupError(
+                f"the pool is not shared: the {self._role} cannot read what the {owner} wrote"
+            )
+
+    async def _send(self) -> None:
+        # The receiving side reports a connection that has ended.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while True:
+                await self._call.write(await self._outbox.get())
+                self._outbox.task_done()
+
+    async def _receive(self) -> None:
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            while isinstance(message := await self._call.read(), DaemonMessage):
+                self._handle(message)
+        self.break_down("the cache daemon is gone")
+        self._revoke(lambda _: True)
+        for _, answer in self._asked:
+            if not answer.done():
+                answer.set_exception(ConnectionError(self.broken.result()))
+
+    def _handle(self, message: DaemonMessage) -> None:
+        match message.WhichOneof("message"):
+            case "attached":
+                generation, answer = self._asked.popleft()
+                slots = message.attached
+                attachment = Attachment(
+                    generation, slots.cross_slot, tuple(slots.self_slots), slots.content
+                )
+                self._attachments.add(attachment)
+                if answer.cancelled():
+                    self.detach(attachment)
+                else:
+                    answer.set_result(attachment)
+            case "refused":
+                generation, answer = self._asked.popleft()
+                if not answer.cancelled():
+                    answer.set_exception(self.dropped(generation, message.refused.reason))
+            case "revoked":
+                self._revoke(lambda attachment: attachment.generation == message.revoked)
+            case "marked":
+                self._marked[message.marked].set()
+
+    def _revoke(self, matches: Callable[[Attachment], bool]) -> None:
+        for attachment in filter(matches, self._attachments):
+            attachment.revoked = True

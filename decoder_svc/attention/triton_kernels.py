@@ -1,0 +1,147 @@
+"""Attention by slot on a GPU. It reads the pool in place, and only as far as each row has filled.
+
+One program takes one row's head. When that leaves the GPU short of programs, a slot's keys are
+split among several, and a second kernel merges their parts.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+KEYS_PER_BLOCK = 128
+# Programs that keep a large GPU's memory busy.
+_ENOUGH_PROGRAMS = 512
+
+
+@triton.jit
+def store_kernel(  # type: ignore[no-untyped-def]
+    keys, values, key_pool, value_pool, slots, positions,
+    key_stride, value_stride, heads, capacity,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    row, head = tl.program_id(0), tl.program_id(1)
+    dims = tl.arange(0, WIDTH)
+    inside = dims < HEAD_DIM
+    # Slots are int64, and so are the offsets made from them.
+    to = ((tl.load(slots + row) * heads + head) * capacity + tl.load(positions + row)) * HEAD_DIM
+    key = tl.load(keys + row * key_stride + head * HEAD_DIM + dims, inside)
+    value = tl.load(values + row * value_stride + head * HEAD_DIM + dims, inside)
+    tl.store(key_pool + to + dims, key, inside)
+    tl.store(value_pool + to + dims, value, inside)
+
+
+@triton.jit
+def attend_kernel(  # type: ignore[no-untyped-def]
+    queries, key_pool, value_pool, slots, positions, out, log_totals,
+    query_stride, heads, capacity, span, scale,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    dims = tl.arange(0, WIDTH)
+    inside = dims < HEAD_DIM
+    query = tl.load(queries + row * query_stride + head * HEAD_DIM + dims, inside, other=0.0)
+    query = query.to(tl.float32) * scale
+    base = (tl.load(slots + row) * heads + head) * capacity * HEAD_DIM
+    end = tl.minimum((part + 1) * span, capacity)
+    if positions is not None:
+        end = tl.minimum(end, tl.load(positions + row).to(tl.int32) + 1)
+
+    # Each of the block's lanes keeps a softmax of its own, so the loop needs no barrier.
+    top = tl.full([BLOCK], -1e30, tl.float32)
+    total = tl.zeros([BLOCK], tl.float32)
+    sums = tl.zeros([BLOCK, WIDTH], tl.float32)
+    start = part * span
+    while start < end:
+        at = start + tl.arange(0, BLOCK)
+        offsets = base + at[:, None] * HEAD_DIM + dims[None, :]
+        visible = (at < end)[:, None] & inside[None, :]
+        keys = tl.load(key_pool + offsets, visible, other=0.0)
+        values = tl.load(value_pool + offsets, visible, other=0.0)
+        scores = tl.sum(keys.to(tl.float32) * query[None, :], axis=1)
+        scores = tl.where(at < end, scores, float("-inf"))
+        new_top = tl.maximum(top, scores)
+        decay, weights = tl.exp(top - new_top), tl.exp(scores - new_top)
+        total = total * decay + weights
+        sums = sums * decay[:, None] + weights[:, None] * values.to(tl.float32)
+        top = new_top
+        start += BLOCK
+
+    overall = tl.max(top)
+    share = tl.exp(top - overall)
+    norm = tl.maximum(tl.sum(total * share), 1e-30)  # A part may lie beyond the row's position.
+    index = (row * heads + head) * tl.num_programs(2) + part
+    tl.store(out + index * HEAD_DIM + dims, tl.sum(sums * share[:, None], axis=0) / norm, inside)
+    if log_totals is not None:
+        tl.store(log_totals + index, overall + tl.log(norm))
+
+
+@triton.jit
+def merge_kernel(  # type: ignore[no-untyped-def]
+    partials, log_totals, out, parts,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
+):  # fmt: skip
+    dims = tl.arange(0, WIDTH)
+    inside = dims < HEAD_DIM
+    real = tl.arange(0, PARTS) < parts
+    index = tl.program_id(0) * parts + tl.arange(0, PARTS)
+    logs = tl.load(log_totals + index, real, other=float("-inf"))
+    weights = tl.exp(logs - tl.max(logs))
+    offsets = index[:, None] * HEAD_DIM + dims[None, :]
+    values = tl.load(partials + offsets, real[:, None] & inside[None, :], other=0.0)
+    merged = tl.sum(values * weights[:, None], axis=0) / tl.sum(weights)
+    tl.store(out + tl.program_id(0) * HEAD_DIM + dims, merged, inside)
+
+
+@torch.library.custom_op("slotstream_triton::store", mutates_args=["pool"])
+def store(
+    keys: Tensor, values: Tensor, pool: Tensor, layer: int, slots: Tensor, positions: Tensor
+) -> None:
+    rows, heads, head_dim = keys.shape
+    store_kernel[rows, heads](
+        *(keys, values, *pool[layer], slots.contiguous(), positions.contiguous()),
+        *(_row_stride(keys), _row_stride(values), heads, pool.shape[4]),
+        *(head_dim, triton.next_power_of_2(head_dim)),
+        num_warps=1,
+    )
+
+
+@torch.library.custom_op("slotstream_triton::attend", mutates_args=())
+def attend(
+    queries: Tensor, pool: Tensor, layer: int, slots: Tensor, positions: Tensor | None
+) -> Tensor:
+    rows, heads, head_dim = queries.shape
+    capacity, sizes = pool.shape[4], (head_dim, triton.next_power_of_2(head_dim))
+    blocks = triton.cdiv(capacity, KEYS_PER_BLOCK)
+    # Self slots are short and mostly empty: merging would cost more than splitting saves.
+    wanted = triton.cdiv(_ENOUGH_PROGRAMS, rows * heads) if positions is None else 1
+    span = triton.cdiv(blocks, wanted) * KEYS_PER_BLOCK
+    parts = triton.cdiv(capacity, span)
+
+    out = partials = queries.new_empty(queries.shape)
+    log_totals = None
+    if parts > 1:
+        partials = queries.new_empty((rows, heads, parts, head_dim), dtype=torch.float32)
+        log_totals = partials.new_empty((rows, heads, parts))
+    positions = None if positions is None else positions.contiguous()
+    attend_kernel[rows, heads, parts](
+        *(queries, *pool[layer], slots.contiguous(), positions, partials, log_totals),
+        *(_row_stride(queries), heads, capacity, span, head_dim**-0.5),
+        *(*sizes, KEYS_PER_BLOCK),
+        num_warps=8,
+    )
+    if parts > 1:
+        merge_kernel[(rows * heads,)](
+            partials, log_totals, out, parts, *sizes, triton.next_power_of_2(parts), num_warps=1
+        )
+    return out
+
+
+@attend.register_fake
+def _(queries: Tensor, *_: object) -> Tensor:
+    return queries.new_empty(queries.shape)
+
+
+def _row_stride(x: Tensor) -> int:
+    assert x.stride()[1:] == (x.shape[2], 1), "a row's heads must lie side by side"
+    return x.stride(0)

@@ -1,0 +1,93 @@
+"""The step's fixed buffers, one set for each bucket, and their capture as CUDA graphs."""
+
+import bisect
+from collections.abc import Callable, Sequence
+
+import torch
+
+from decoder_svc.compilation import Step
+from decoder_svc.rows import BEST, OUTPUT_WIDTH, Outcome, Row, plain_row
+from decoder_svc.step import Decoder
+
+Launch = Callable[[], None]
+# Records what a function launches, and returns a function that launches the same again.
+Capture = Callable[[Launch], Launch]
+
+
+def bucket_sizes(max_rows: int) -> list[int]:
+    """1, 2, 4, 8, 12, 16, 24, 32, 48, ...: beyond the first few, under a third is spare."""
+    sizes = {1, 2, 4} | {size << shift for size in (8, 12) for shift in range(16)}
+    return [*sorted(size for size in sizes if size < max_rows), max_rows]
+
+
+class CudaCapture:
+    """Graphs never run at once, so they share one memory pool."""
+
+    def __init__(self) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+
+    def __call__(self, launch: Launch) -> Launch:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"):
+            launch()
+        return graph.replay
+
+
+class _Bucket:
+    def __init__(self, decoder: Decoder, step: Step, size: int) -> None:
+        device = decoder.pool.selves.device
+        pinned = device.type == "cuda"
+        staged = torch.zeros((len(Row._fields), size), dtype=torch.float64, pin_memory=pinned)
+        results = torch.zeros((size, OUTPUT_WIDTH), pin_memory=pinned)
+        inputs = torch.zeros_like(staged, device=device)
+
+        def launch() -> None:
+            inputs.copy_(staged, non_blocking=True)
+            results.copy_(step(decoder, inputs), non_blocking=True)
+
+        # `eager` also keeps the buffers alive, whose addresses a graph knows but does not own.
+        self.launch = self.eager = launch
+        self.rows = staged.numpy().T
+        self.results = results.numpy()
+
+
+class Buckets:
+    """Runs steps. `launch` does not wait for a GPU; `collect` does."""
+
+    def __init__(
+        self, decoder: Decoder, step: Step, sizes: Sequence[int], capture: Capture | None = None
+    ) -> None:
+        self._on_gpu = decoder.pool.selves.is_cuda
+        self._sizes = sizes
+        self._spare = plain_row(0, 0, decoder.pool.scratch_self, decoder.pool.scratch_cross)
+        self._buckets = [_Bucket(decoder, step, size) for size in sizes]
+        self._launched: tuple[_Bucket, Sequence[Row[float]]] = self._buckets[0], ()
+        # Largest first, so that the smaller graphs fit in the memory that it leaves. Without
+        # graphs, a size or two warm up them all.
+        for bucket in reversed(self._buckets if capture else self._buckets[:2]):
+            bucket.rows[:] = self._spare
+            bucket.launch()  # Compilers and libraries set themselves up outside the capture.
+            if capture:
+                bucket.launch = capture(bucket.launch)
+        self.collect()
+
+    def launch(self, rows: Sequence[Row[float]]) -> None:
+        bucket = self._buckets[bisect.bisect_left(self._sizes, len(rows))]
+        bucket.rows[: len(rows)] = rows
+        bucket.rows[len(rows) :] = self._spare
+        bucket.launch()
+        self._launched = bucket, rows
+
+    def collect(self) -> list[Outcome]:
+        """Returns when all that this thread has launched is done."""
+        if self._on_gpu:
+            torch.cuda.current_stream().synchronize()
+        (bucket, rows), self._launched = self._launched, (self._buckets[0], ())
+        outcomes = []
+        for i, (token, logprob, probe) in enumerate(bucket.results[: len(rows), :3].tolist()):
+            best = []
+            if rows[i].in_beam:
+                tokens, logprobs = bucket.results[i, 3:].reshape(2, BEST).tolist()
+                best = list(zip(map(int, tokens), logprobs, strict=True))
+            outcomes.append(Outcome(int(token), logprob, probe, best))
+        return outcomes

@@ -1,0 +1,126 @@
+"""The work that the scheduler takes: decoding from a prompt, or aligning known text. No torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from decoder_svc.options import Options
+from decoder_svc.rows import Row
+from decoder_svc.search import BeamSearch, SingleSearch
+from model_runtime.limits import PROMPT_ROWS
+from model_runtime.spec import ModelSpec
+
+
+class Hold(Protocol):
+    """A lease's slots, for as long as this decoder is attached to it."""
+
+    generation: int
+    cross_slot: int
+    self_slots: tuple[int, ...]
+    revoked: bool
+
+
+@dataclass(frozen=True)
+class Probe:
+    position: int
+    token: int
+
+
+@dataclass(eq=False)
+class Job:
+    hold: Hold
+    prompt: Sequence[int]
+    slots: tuple[int, ...]  # The prompt is computed in the first.
+    # Positions from this one on must be run, even if a slot holds them, for what they output.
+    first_output: int
+    cancelled: bool = False  # by its caller, from another thread
+    error: Exception | None = None
+    complete: bool = False
+
+
+@dataclass(eq=False)
+class AlignJob(Job):
+    """Its `prompt` includes the text."""
+
+    frames: int = 0
+    chunks: list[Any] = field(default_factory=list)  # what the runner saw
+
+
+class DecodeJob(Job):
+    def __init__(
+        self,
+        spec: ModelSpec,
+        hold: Hold,
+        prompt: Sequence[int],
+        options: Options,
+        first_sequence: int = 0,
+        probe: Probe | None = None,
+    ) -> None:
+        slots = hold.self_slots[first_sequence : first_sequence + options.num_beams]
+        if first_sequence < 0 or len(slots) < options.num_beams:
+            raise ValueError(f"the lease has only {len(hold.self_slots)} self slots")
+        if not 0 < len(prompt) < spec.max_tokens:
+            raise ValueError(f"a prompt has 1 to {spec.max_tokens - 1} tokens")
+        if probe and not max(len(prompt) - PROMPT_ROWS, 0) <= probe.position < len(prompt):
+            raise ValueError(f"a probe is at one of the prompt's last {PROMPT_ROWS} positions")
+        if options.timestamps and not spec.timestamps:
+            raise ValueError("this model has no timestamps")
+        banned = [token for phrase in options.suppressed for token in phrase]
+        _check_tokens([*prompt, *options.allowed_tokens, *banned], spec.vocab)
+        _check_tokens([probe.token] if probe else [], spec.vocab)
+        super().__init__(hold, prompt, slots, first_output=len(prompt) - 1)
+        self.options = options
+        self.probe = probe
+        self.probe_probability: float | None = None
+        self.forks: list[tuple[int, int]] = []  # to be made before its next rows
+        room = spec.max_tokens - len(prompt)
+        limit = min(options.max_new_tokens or room, room)
+        self.search = (
+            BeamSearch(slots, spec.stop_token, limit, options.length_penalty)
+            if options.num_beams > 1
+            else SingleSearch(slots[0], spec.stop_token, limit)
+        )
+
+    @property
+    def generating(self) -> bool:
+        return bool(self.search.result or self.search.live[0].tokens)
+
+    def row(self, token: int, position: int, slot: int, default_bans: int) -> Row[float]:
+        options = self.options
+        return Row(
+            token=token,
+            position=position,
+            self_slot=slot,
+            cross_slot=self.hold.cross_slot,
+            bans=self.slots[0] if options.has_bans else default_bans,
+            prompt_length=len(self.prompt),
+            probe_token=self.probe.token if self.probe else 0,
+            min_new_tokens=options.min_new_tokens,
+            timestamps=options.timestamps,
+            in_beam=options.num_beams > 1,
+            no_repeat_ngram_size=options.no_repeat_ngram_size,
+            top_k=options.top_k,
+            seed=(options.seed ^ options.seed >> 32) & 0xFFFFFFFF,
+            repetition_penalty=options.repetition_penalty,
+            temperature=options.temperature,
+            top_p=options.top_p,
+        )
+
+
+def align_job(
+    spec: ModelSpec, hold: Hold, prompt: Sequence[int], text: Sequence[int], frames: int
+) -> AlignJob:
+    if not spec.alignment_heads:
+        raise ValueError("this model cannot align words")
+    if not prompt or not text or len(prompt) + len(text) > spec.max_tokens:
+        raise ValueError(f"alignment needs a prompt and text, of {spec.max_tokens} tokens at most")
+    _check_tokens(prompt, spec.vocab)
+    _check_tokens(text, spec.stop_token)
+    frames = min(max(frames, 1), spec.window_positions)
+    return AlignJob(hold, [*prompt, *text], hold.self_slots[:1], len(prompt) - 1, frames=frames)
+
+
+def _check_tokens(tokens: Sequence[int], end: int) -> None:
+    # On a GPU, an index out of range would take down every request.
+    if not all(0 <= token < end for token in tokens):
+        raise ValueError(f"token ids are 0 to {end - 1}")

@@ -1,0 +1,53 @@
+"""What the scheduler hands to a step, and what it gets back. No torch."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+from model_runtime.limits import MAX_BEAMS
+
+T = TypeVar("T")
+
+# Tokens that a step returns for each row. Any beam may need all its siblings' places, twice over.
+BEST = 2 * MAX_BEAMS
+# Tokens of a prompt that `extend` runs between two steps.
+EXTEND_TOKENS = 64
+
+
+class Row(NamedTuple, Generic[T]):
+    """One token of a step. The scheduler fills it with numbers; in the step, each field is a
+    tensor with one entry for each row."""
+
+    token: T
+    position: T
+    self_slot: T
+    cross_slot: T
+    # The rest is the same for all rows of a job.
+    bans: T  # which of the tables' sets of bans applies
+    prompt_length: T
+    probe_token: T
+    min_new_tokens: T
+    timestamps: T
+    in_beam: T
+    no_repeat_ngram_size: T
+    top_k: T
+    seed: T
+    repetition_penalty: T
+    temperature: T
+    top_p: T
+
+
+INTEGER_FIELDS = Row._fields.index("repetition_penalty")
+
+
+def plain_row(token: int, position: int, self_slot: int, cross_slot: int) -> Row[float]:
+    """A row with no options, under the bans that are kept for its self slot."""
+    return Row(token, position, self_slot, cross_slot, self_slot, 1, 0, 0, 0, 0, 0, 1, 0, 1, 0, 1)
+
+
+class Outcome(NamedTuple):
+    token: int  # the likeliest, or the sampled one
+    logprob: float
+    probe_probability: float
+    best: list[tuple[int, float]]  # (token, logprob), best first; for beams only
+
+
+OUTPUT_WIDTH = 3 + 2 * BEST

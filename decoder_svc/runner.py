@@ -1,0 +1,125 @@
+"""Runs a turn on the device, by the fastest path that works there."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+
+from cache_daemon.pool import Pool
+from decoder_svc import selftest
+from decoder_svc.alignment import watch_chunk
+from decoder_svc.attention import REFERENCE, Attention, cpu_attention, triton_attention
+from decoder_svc.compilation import CompiledStep, Step
+from decoder_svc.extend import extend, fork
+from decoder_svc.graphs import Buckets, Capture, CudaCapture, bucket_sizes
+from decoder_svc.jobs import AlignJob
+from decoder_svc.model import DecoderModel
+from decoder_svc.rows import Outcome
+from decoder_svc.scheduler import Turn
+from decoder_svc.step import Decoder, step
+from decoder_svc.tables import Tables
+from model_runtime import native
+from model_runtime.devices import Runtime
+from model_runtime.limits import PROMPT_ROWS
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    """Starts on the reference path. Each `use_` method tries something faster, and if that fails
+    keeps what it had and says so in `warnings`."""
+
+    def __init__(self, model: DecoderModel, pool: Pool, attention: Attention = REFERENCE) -> None:
+        tables = Tables.create(model.spec, pool.selves.shape[2], pool.selves.device)
+        self.decoder = Decoder(model, pool, tables, attention)
+        self.mode = "eager"
+        self.warnings: list[str] = []
+        self._max_rows = pool.scratch_self + PROMPT_ROWS
+        self._step: Step = step
+        self._compiled: CompiledStep | None = None
+        self._warm_compilations = 0
+        self._buckets = self._unpadded(self.decoder, step)
+
+    @property
+    def recompilations(self) -> int:
+        return self._compiled.compilations - self._warm_compilations if self._compiled else 0
+
+    def launch(self, turn: Turn) -> None:
+        decoder = self.decoder
+        for job in turn.new_bans:
+            options = job.options
+            decoder.tables.set_bans(job.slots[0], options.allowed_tokens, options.suppressed)
+        for source, target, length in turn.forks:
+            fork(decoder, source, target, length)
+        match turn.extend:
+            case AlignJob() as aligning, chunk:
+                aligning.chunks.append(watch_chunk(decoder, aligning, chunk))
+            case _, chunk:
+                extend(decoder, *chunk)
+        if turn.rows:
+            self._buckets.launch(turn.rows)
+
+    def collect(self) -> list[Outcome]:
+        return self._buckets.collect()
+
+    def use_kernel(self, make: Callable[[], Attention]) -> None:
+        try:
+            decoder = dataclasses.replace(self.decoder, attention=make())
+            selftest.check_attention(decoder.attention, decoder)
+            self._buckets, self.decoder = self._unpadded(decoder, step), decoder
+        except Exception as error:
+            self._warn("the attention kernel failed its self-test, so the reference runs", error)
+
+    def use_compiler(self) -> None:
+        try:
+            compiled = CompiledStep()
+            buckets = self._unpadded(self.decoder, compiled)
+            selftest.check_steps(buckets, self._buckets, self.decoder, [1, 3])
+        except Exception as error:
+            self._warn("the step did not compile, so it runs uncompiled", error)
+            return
+        self._buckets, self._step, self.mode = buckets, compiled, "compiled"
+        self._compiled, self._warm_compilations = compiled, compiled.compilations
+
+    def use_graphs(self, capture: Capture) -> None:
+        try:
+            sizes = bucket_sizes(self._max_rows)
+            buckets = Buckets(self.decoder, self._step, sizes, capture)
+            # Every graph, with a spare row where there is room; the marks at the end stay whole.
+            longest = self.decoder.model.spec.max_tokens // 2
+            counts = [1, *(min(max(size - 1, 2), longest) for size in sizes[1:])]
+            eager = self._unpadded(self.decoder, step)
+            selftest.check_steps(buckets, eager, self.decoder, counts)
+        except Exception as error:
+            self._warn("graph capture failed its self-test, so steps are not captured", error)
+            return
+        self._buckets, self.mode = buckets, "cuda-graphs"
+
+    def _unpadded(self, decoder: Decoder, function: Step) -> Buckets:
+        # Without graphs a spare row is pure cost, so every size is a bucket.
+        return Buckets(decoder, function, range(1, self._max_rows + 1))
+
+    def _warn(self, problem: str, error: Exception) -> None:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        self.warnings.append(f"{problem}: {cause}")
+        log.error("SLOW PATH: %s", self.warnings[-1])
+        log.debug("In full:", exc_info=error)
+
+
+def start_runner(model: DecoderModel, pool: Pool, runtime: Runtime, compile: bool) -> Runner:
+    """Returns once it is warm."""
+    if runtime.is_cuda:
+        runner = Runner(model, pool)
+        runner.use_kernel(triton_attention)
+    else:
+        runner = Runner(model, pool, cpu_attention(runtime, model.spec.decoder.head_dim))
+    if not compile:
+        log.info("The decoder step runs uncompiled, which starts sooner")
+    elif not runtime.is_cuda and not native.compiler():
+        runner.warnings.append("no C++ compiler was found, so the step runs uncompiled")
+        log.warning("The decoder step runs uncompiled, because no C++ compiler was found")
+    elif runner.decoder.attention is not REFERENCE:  # Compiled, its writes would copy the pool.
+        log.info("Compiling the decoder step; the first time takes about a minute")
+        runner.use_compiler()
+    if runtime.is_cuda:
+        runner.use_graphs(CudaCapture())
+    return runner

@@ -1,0 +1,192 @@
+"""Decides what each turn of the decoder runs. Plain integers: no torch, no threads.
+
+Jobs join and leave between turns. The scheduler remembers which tokens each self slot holds, so
+that a position which any slot of a lease has computed is kept or copied, never computed again.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from os.path import commonprefix
+from typing import NamedTuple
+
+from decoder_svc.jobs import AlignJob, DecodeJob, Job, Probe
+from decoder_svc.rows import EXTEND_TOKENS, Outcome, Row
+from model_runtime.limits import PROMPT_ROWS
+
+
+class Fork(NamedTuple):
+    source: int
+    target: int
+    length: int
+
+
+class Extend(NamedTuple):
+    tokens: Sequence[int]
+    start: int
+    self_slot: int
+    cross_slot: int
+
+
+@dataclass
+class Turn:
+    """Run in this order."""
+
+    new_bans: list[DecodeJob] = field(default_factory=list)
+    forks: list[Fork] = field(default_factory=list)
+    extend: tuple[Job, Extend] | None = None
+    rows: list[Row[float]] = field(default_factory=list)
+    owners: list[tuple[DecodeJob, slice]] = field(default_factory=list)  # of the rows
+
+
+@dataclass
+class _Contents:
+    generation: int = 0  # of the lease, and so of the media, that they were computed for
+    tokens: list[int] = field(default_factory=list)
+    probes: dict[Probe, float] = field(default_factory=dict)
+
+    def prefix(self, length: int) -> "_Contents":
+        probes = {probe: value for probe, value in self.probes.items() if probe.position < length}
+        return _Contents(self.generation, self.tokens[:length], probes)
+
+
+class Scheduler:
+    def __init__(self, self_slots: int) -> None:
+        # Every slot can generate at once, and there is always room for a prompt.
+        self.max_rows = self_slots + PROMPT_ROWS
+        self.positions = 0
+        self.reused_positions = 0
+        self._scratch_slot = self_slots
+        self._slots = [_Contents() for _ in range(self_slots)]
+        self._waiting: list[Job] = []
+        self._running: list[Job] = []
+
+    @property
+    def idle(self) -> bool:
+        return not self._waiting and not self._running
+
+    def add(self, job: Job) -> None:
+        self._waiting.append(job)
+
+    def token_counts(self) -> dict[int, int]:
+        return {slot: len(contents.tokens) for slot, contents in enumerate(self._slots)}
+
+    def take_ended(self) -> list[Job]:
+        """Removes what is complete, failed, cancelled or stale. No job leaves any other way."""
+        ended = [
+            job
+            for job in self._waiting + self._running
+            if job.complete or job.error or job.cancelled or job.hold.revoked
+        ]
+        for job in ended:
+            (self._running if job in self._running else self._waiting).remove(job)
+        return ended
+
+    def plan(self) -> Turn:
+        turn = Turn()
+        for job in self._running:
+            if isinstance(job, DecodeJob) and job.generating:
+                self._continue(job, turn)
+        for job in list(self._waiting):
+            if not any(self._holds_up(other, job) for other in self._running):
+                self._start(job, turn)
+        for job in self._running:
+            if not _generating(job):
+                self._read_prompt(job, turn)
+        return turn
+
+    def advance(self, turn: Turn, outcomes: Sequence[Outcome]) -> None:
+        self.positions += len(turn.rows)
+        for row in turn.rows:
+            self._slots[int(row.self_slot)].tokens.append(int(row.token))
+        if turn.extend:
+            job, chunk = turn.extend
+            self.positions += len(chunk.tokens)
+            self._slots[chunk.self_slot].tokens += chunk.tokens
+            job.complete = chunk.start + len(chunk.tokens) == len(job.prompt)
+        for job, place in turn.owners:
+            try:
+                self._advance(job, turn.rows[place], outcomes[place])
+            except ValueError as error:
+                job.error = error
+
+    def _advance(
+        self, job: DecodeJob, rows: Sequence[Row[float]], outcomes: Sequence[Outcome]
+    ) -> None:
+        if not job.generating:
+            contents = self._slots[job.slots[0]]
+            for row, outcome in zip(rows, outcomes, strict=True):
+                if job.probe and job.probe.position == row.position:
+                    job.probe_probability = contents.probes[job.probe] = outcome.probe_probability
+            if len(contents.tokens) < len(job.prompt):
+                return
+            outcomes = outcomes[-1:]
+        job.forks = job.search.advance(outcomes)
+        job.complete = job.search.result is not None
+
+    @staticmethod
+    def _holds_up(running: Job, waiting: Job) -> bool:
+        # A job of the same lease that is reading its prompt may be computing a shared prefix.
+        same_lease = running.hold.generation == waiting.hold.generation
+        return same_lease and (
+            not _generating(running) or bool({*running.slots} & {*waiting.slots})
+        )
+
+    def _start(self, job: Job, turn: Turn) -> None:
+        self._waiting.remove(job)
+        self._running.append(job)
+        target = job.slots[0]
+        source = max((target, *job.hold.self_slots), key=lambda slot: self._reusable(job, slot))
+        length = self._reusable(job, source)
+        self._fork(source, target, length, turn)
+        self._slots[target].generation = job.hold.generation
+        self.reused_positions += length
+        if isinstance(job, DecodeJob):
+            if job.probe:
+                job.probe_probability = self._slots[target].probes.get(job.probe)
+            if job.options.has_bans:
+                turn.new_bans.append(job)
+
+    def _reusable(self, job: Job, slot: int) -> int:
+        contents = self._slots[slot]
+        if contents.generation != job.hold.generation:
+            return 0
+        end = _first_output(job, contents)
+        return len(commonprefix([contents.tokens, list(job.prompt[:end])]))
+
+    def _fork(self, source: int, target: int, length: int, turn: Turn) -> None:
+        if length and source != target:
+            turn.forks.append(Fork(source, target, length))
+        self._slots[target] = self._slots[source].prefix(length)
+
+    def _continue(self, job: DecodeJob, turn: Turn) -> None:
+        beams = job.search.live
+        position = len(job.prompt) + len(beams[0].tokens) - 1
+        for source, target in job.forks:
+            self._fork(source, target, position, turn)
+        self._add_rows(job, [(beam.tokens[-1], position, beam.slot) for beam in beams], turn)
+
+    def _read_prompt(self, job: Job, turn: Turn) -> None:
+        slot = job.slots[0]
+        start = len(self._slots[slot].tokens)
+        if isinstance(job, DecodeJob) and len(job.prompt) - start <= PROMPT_ROWS:
+            end = min(len(job.prompt), start + self.max_rows - len(turn.rows))
+            self._add_rows(job, [(job.prompt[i], i, slot) for i in range(start, end)], turn)
+        elif turn.extend is None:  # One chunk a turn, so that the others' tokens keep coming.
+            whole = isinstance(job, AlignJob)
+            end = len(job.prompt) if whole else _first_output(job, self._slots[slot])
+            tokens = job.prompt[start : min(end, start + EXTEND_TOKENS)]
+            turn.extend = job, Extend(tokens, start, slot, job.hold.cross_slot)
+
+    def _add_rows(self, job: DecodeJob, places: list[tuple[int, int, int]], turn: Turn) -> None:
+        turn.owners.append((job, slice(len(turn.rows), len(turn.rows) + len(places))))
+        turn.rows += (job.row(*place, self._scratch_slot) for place in places)
+
+
+def _generating(job: Job) -> bool:
+    return isinstance(job, DecodeJob) and job.generating
+
+
+def _first_output(job: Job, contents: _Contents) -> int:
+    if isinstance(job, DecodeJob) and job.probe and job.probe not in contents.probes:
+        return job.probe.position
+    return job.first_output

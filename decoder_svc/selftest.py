@@ -1,0 +1,65 @@
+"""Checks, at start and on the user's own device, the parts that a CPU cannot fully prove."""
+
+import torch
+
+from decoder_svc.attention import REFERENCE, Attention
+from decoder_svc.graphs import Buckets
+from decoder_svc.rows import plain_row
+from decoder_svc.step import Decoder
+
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# Fused kernels round less often than separate ones, and the difference grows with the layers.
+_STEP_TOLERANCE_FACTOR = 10
+
+
+class SelfTestError(Exception):
+    pass
+
+
+def check_attention(attention: Attention, like: Decoder) -> None:
+    """Compares a kernel with the reference, on small pools of this model's shapes."""
+    selves, cross = like.pool.selves, like.pool.cross
+    device, length = selves.device, selves.shape[4]
+    random = torch.Generator(device).manual_seed(0)
+
+    def noise(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=random, device=device).to(selves.dtype)
+
+    slots = torch.tensor([2, 0, 1], device=device)
+    positions = torch.tensor([0, length // 3, length - 1], device=device)
+    queries, keys, values = noise(3, 3, selves.shape[3], selves.shape[5]).unbind(1)
+    windows, dirty = noise(1, 2, 3, *cross.shape[3:]), noise(1, 2, 3, *selves.shape[3:])
+    dirty[:, :, 2] = dirty[:, :, 0, :, length // 3 :] = torch.nan
+
+    def run(attention: Attention) -> torch.Tensor:
+        pool = dirty.clone()
+        attention.store(keys, values, pool, 0, slots, positions)
+        own = attention.attend(queries, pool, 0, slots, positions)
+        return torch.cat([own, attention.attend(queries, windows, 0, slots, None)]).float()
+
+    error = (run(attention) - run(REFERENCE)).abs().max().item()
+    if not error <= _TOLERANCE[selves.dtype]:
+        raise SelfTestError(f"it differs from the reference by {error:.3g}")
+
+
+def check_steps(buckets: Buckets, eager: Buckets, decoder: Decoder, counts: list[int]) -> None:
+    """Compares two ways to run a step, on rows that differ from those that were captured."""
+    pool, spec = decoder.pool, decoder.model.spec
+    tolerance = _STEP_TOLERANCE_FACTOR * _TOLERANCE[pool.selves.dtype]
+    for count in counts:
+        # Spare rows write token 0 at position 0 of this slot, so these rows must agree with them.
+        tokens = [0, *((count + 7 * i) % spec.vocab for i in range(1, count))]
+        rows = [
+            plain_row(token, position, pool.scratch_self, pool.scratch_cross)._replace(in_beam=1)
+            for position, token in enumerate(tokens)
+        ]
+        if count == 1:  # No spare rows here, so it can differ.
+            rows = [rows[0]._replace(token=spec.start_token)]
+        logprobs = []
+        for way in (buckets, eager):
+            way.launch(rows)
+            logprobs.append([[value for _, value in outcome.best] for outcome in way.collect()])
+        ours, theirs = torch.tensor(logprobs)
+        error = (ours - theirs).abs().max().item()
+        if not error <= tolerance:
+            raise SelfTestError(f"with {count} rows it differs from the eager step by {error:.3g}")

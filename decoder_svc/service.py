@@ -1,0 +1,175 @@
+"""The decoder's gRPC service."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from cache_daemon.statuses import Context, statuses
+from cache_daemon.writer import Attachment, Writer
+from decoder_svc.alignment import align
+from decoder_svc.engine import Engine, Report
+from decoder_svc.families import load_decoder
+from decoder_svc.jobs import AlignJob, DecodeJob, Job, Probe, align_job
+from decoder_svc.options import Options
+from decoder_svc.runner import Runner, start_runner
+from model_runtime.checkpoint import open_checkpoint
+from model_runtime.devices import choose_runtime, use_threads
+from model_runtime.replica import ReplicaConfig
+from slotstream_protos.internal import cache_pb2, decoder_pb2, decoder_pb2_grpc
+from slotstream_protos.transport import RunningService, listen
+from slotstream_protos.v1.admin_pb2 import DecoderStats, GetStatsRequest
+
+log = logging.getLogger(__name__)
+
+
+async def start(config: ReplicaConfig, host: str, token: str, cache_address: str) -> RunningService:
+    runtime = choose_runtime(config)
+    async with contextlib.AsyncExitStack() as stack:
+        writer = await Writer.connect("decoder", runtime, cache_address, token)
+        stack.push_async_callback(writer.close)
+        thread = ThreadPoolExecutor(1, "decoder", use_threads, (config,))
+        stack.push_async_callback(asyncio.to_thread, thread.shutdown)
+        on_thread = partial(asyncio.get_running_loop().run_in_executor, thread)
+        model = await on_thread(lambda: load_decoder(open_checkpoint(config.source), runtime))
+        # After this the scratch slot, which the self-tests read, no longer changes.
+        await writer.expect_mark("encoder")
+        runner = await on_thread(lambda: start_runner(model, writer.pool, runtime, config.compile))
+        service = DecoderService(runner, writer)
+        on_thread(service.engine.run).add_done_callback(service.engine_ended)
+        stack.callback(service.engine.stop)
+        server, address = await listen(
+            lambda server: decoder_pb2_grpc.add_DecoderServicer_to_server(service, server),
+            host,
+            token,
+        )
+        stack.push_async_callback(server.stop, None)
+        return RunningService(address, writer.broken, stack.pop_all().aclose)
+
+
+class DecoderService(decoder_pb2_grpc.DecoderServicer):
+    def __init__(self, runner: Runner, writer: Writer) -> None:
+        loop = asyncio.get_running_loop()
+
+        def deliver(reports: list[Report]) -> None:
+            loop.call_soon_threadsafe(self._deliver, reports)
+
+        self.engine = Engine(runner, deliver)
+        self._spec = runner.decoder.model.spec
+        self._writer = writer
+        self._calls: dict[Job, tuple[Attachment, asyncio.Queue[Report | Exception]]] = {}
+
+    async def Decode(
+        self, request: decoder_pb2.DecodeRequest, context: Context
+    ) -> AsyncIterator[decoder_pb2.DecodeResponse]:
+        async with statuses(context):
+            options, probe = _read_options(request.rules), None
+            if request.HasField("probe"):
+                probe = Probe(request.probe.position, request.probe.token)
+            arguments = list(request.prompt), options, request.first_sequence, probe
+            reports = self._run(
+                request.lease, context, lambda hold: DecodeJob(self._spec, hold, *arguments)
+            )
+            async for report in reports:
+                yield decoder_pb2.DecodeResponse(
+                    tokens=report.tokens,
+                    logprobs=report.logprobs,
+                    finish=self._finish(report.job) if report.last else None,
+                )
+
+    async def Align(
+        self, request: decoder_pb2.AlignRequest, context: Context
+    ) -> decoder_pb2.Alignment:
+        async with statuses(context):
+            arguments = list(request.prompt), list(request.tokens), request.frames
+            reports = self._run(
+                request.lease, context, lambda hold: align_job(self._spec, hold, *arguments)
+            )
+            (job,) = [report.job async for report in reports]
+        assert isinstance(job, AlignJob)
+        frames, probabilities = await asyncio.to_thread(align, job.chunks)
+        return decoder_pb2.Alignment(frames=frames, probabilities=probabilities)
+
+    async def CountTokens(
+        self, request: GetStatsRequest, context: Context
+    ) -> decoder_pb2.TokenCounts:
+        return decoder_pb2.TokenCounts(tokens=self.engine.scheduler.token_counts())
+
+    async def GetStats(self, request: GetStatsRequest, context: Context) -> DecoderStats:
+        engine, runner = self.engine, self.engine.runner
+        return DecoderStats(
+            steps=engine.steps,
+            rows=engine.rows,
+            positions=engine.scheduler.positions,
+            reused_positions=engine.scheduler.reused_positions,
+            recompilations=runner.recompilations,
+            busy_seconds=engine.activity.busy_seconds,
+            current_seconds=engine.activity.current_seconds,
+            mode=runner.mode,
+            attention=runner.decoder.attention.name,
+            warnings=runner.warnings,
+            pid=os.getpid(),
+        )
+
+    def engine_ended(self, running: asyncio.Future[None]) -> None:
+        if error := running.exception():
+            # Kernels may still be in flight, so the slots are left for the daemon to quarantine.
+            log.error("The decoder failed", exc_info=error)
+            self._writer.break_down(f"the decoder failed: {error}")
+            for _, reports in self._calls.values():
+                reports.put_nowait(ConnectionError(self._writer.broken.result()))
+
+    async def _run(
+        self, lease: cache_pb2.LeaseId, context: Context, make: Callable[[Attachment], Job]
+    ) -> AsyncIterator[Report]:
+        attachment = await self._writer.attach(lease)
+        try:
+            job = make(attachment)
+        except ValueError:
+            self._writer.detach(attachment)
+            raise
+        # From here on the engine's last report detaches, whatever becomes of this call. The queue
+        # is as bounded as the job's tokens are, so the engine never waits for the caller.
+        _, reports = self._calls[job] = attachment, asyncio.Queue[Report | Exception]()
+        context.add_done_callback(lambda _: setattr(job, "cancelled", True))
+        self.engine.submit(job)
+        while isinstance(report := await reports.get(), Report):
+            yield report
+            if report.last:
+                return
+        raise report
+
+    def _deliver(self, reports: list[Report]) -> None:
+        for report in reports:
+            attachment, queue = self._calls[report.job]
+            if report.last:
+                del self._calls[report.job]
+                self._writer.detach(attachment)
+            queue.put_nowait(self._failure(report.job) or report if report.last else report)
+
+    def _failure(self, job: Job) -> Exception | None:
+        if job.error or job.complete or job.cancelled:
+            return job.error
+        if self._writer.broken.done():
+            return ConnectionError(self._writer.broken.result())
+        return self._writer.dropped(job.hold.generation)
+
+    def _finish(self, job: Job) -> decoder_pb2.Finish | None:
+        if not isinstance(job, DecodeJob) or not (result := job.search.result):
+            return None
+        return decoder_pb2.Finish(
+            stopped=result.tokens[-1] == self._spec.stop_token,
+            sum_logprob=result.score,
+            probe_probability=job.probe_probability,
+        )
+
+
+def _read_options(rules: decoder_pb2.Rules) -> Options:
+    given = {field.name: value for field, value in rules.ListFields()}
+    given["allowed_tokens"] = tuple(rules.allowed_tokens)
+    given["suppressed"] = tuple(tuple(phrase.tokens) for phrase in rules.suppressed)
+    return Options(**{"seed": secrets.randbits(32), **given})

@@ -1,0 +1,77 @@
+"""BLIP's vision encoder."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cache_daemon.pool import Pool
+from encoder_svc.interface import Window
+from encoder_svc.layers import CrossProjection, EncoderLayer
+from model_runtime.families.blip import BlipSpec
+from model_runtime.replica import ReplicaConfig
+from model_runtime.weights import Weights
+
+
+class BlipEncoder:
+    cached_tail = False
+
+    def __init__(self, config: ReplicaConfig, spec: BlipSpec, weights: Weights, pool: Pool) -> None:
+        self._spec = spec
+        self._runtime = weights.runtime
+        self._pool = pool
+        self._mean = torch.tensor(spec.image_mean, device=self._runtime.device)
+        self._std = torch.tensor(spec.image_std, device=self._runtime.device)
+        name = "vision_model.embeddings"
+        self._patches = weights.input_linear(
+            weights.raw(f"{name}.patch_embedding.weight").flatten(1),
+            weights.raw(f"{name}.patch_embedding.bias"),
+        )
+        self._class = weights.tensor(f"{name}.class_embedding")
+        self._positions = weights.tensor(f"{name}.position_embedding")
+        self._layers = [_layer(spec, weights, i) for i in range(spec.encoder.layers)]
+        crosses = (
+            f"text_decoder.bert.encoder.layer.{i}.crossattention.self"
+            for i in range(spec.decoder.layers)
+        )
+        self._cross = CrossProjection(
+            weights.norm("vision_model.post_layernorm", spec.encoder.norm_eps),
+            [weights.linear(f"{name}.key", f"{name}.value") for name in crosses],
+        )
+
+    def blank(self) -> Window:
+        return Window(bytes(3 * self._spec.image_size**2))
+
+    def check(self, window: Window) -> None:
+        size = self._spec.image_size
+        if len(window.media) != 3 * size**2:
+            raise ValueError(f"an image is {size} x {size} pixels of 8-bit RGB")
+
+    def encode(self, windows: Sequence[Window]) -> Tensor:
+        patch = self._spec.patch_size
+        grid = self._spec.image_size // patch
+        data = bytearray().join(window.media for window in windows)
+        pixels = torch.frombuffer(data, dtype=torch.uint8).to(self._runtime.device)
+        pixels = (pixels.view(-1, grid, patch, grid, patch, 3) / 255 - self._mean) / self._std
+        rows = pixels.permute(0, 1, 3, 5, 2, 4).reshape(-1, 3 * patch**2)
+        x = self._patches(rows.to(self._runtime.dtype)).unflatten(0, (len(windows), -1))
+        x = torch.cat([self._class.expand(len(windows), 1, -1), x], dim=1) + self._positions
+        for layer in self._layers:
+            x = layer(x)
+        return x
+
+    def write(self, encoded: Tensor, slots: Sequence[int]) -> None:
+        self._cross.write(encoded, self._pool, slots)
+
+
+def _layer(spec: BlipSpec, weights: Weights, index: int) -> EncoderLayer:
+    name, eps = f"vision_model.encoder.layers.{index}", spec.encoder.norm_eps
+    return EncoderLayer(
+        heads=spec.encoder.heads,
+        attention_norm=weights.norm(f"{name}.layer_norm1", eps),
+        qkv=weights.linear(f"{name}.self_attn.qkv"),
+        out=weights.linear(f"{name}.self_attn.projection"),
+        mlp_norm=weights.norm(f"{name}.layer_norm2", eps),
+        up=weights.linear(f"{name}.mlp.fc1"),
+        down=weights.linear(f"{name}.mlp.fc2"),
+    )

@@ -1,0 +1,25 @@
+"""The encoder of each model family."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cache_daemon.pool import Pool
+from encoder_svc.blip import BlipEncoder
+from encoder_svc.interface import Encoder
+from encoder_svc.whisper import WhisperEncoder
+from model_runtime.checkpoint import Checkpoint
+from model_runtime.devices import Runtime
+from model_runtime.replica import ReplicaConfig
+from model_runtime.weights import Weights
+
+_ENCODERS: dict[str, Callable[[ReplicaConfig, Any, Weights, Pool], Encoder]] = {
+    "whisper": WhisperEncoder,
+    "blip": BlipEncoder,
+}
+
+
+def load_encoder(
+    config: ReplicaConfig, checkpoint: Checkpoint, runtime: Runtime, pool: Pool
+) -> Encoder:
+    weights = Weights(checkpoint.folder, runtime)
+    return _ENCODERS[checkpoint.spec.family](config, checkpoint.spec, weights, pool)

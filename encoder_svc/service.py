@@ -1,0 +1,73 @@
+"""The encoder's gRPC service."""
+
+import asyncio
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from cache_daemon.pool import Pool
+from cache_daemon.statuses import Context, statuses
+from cache_daemon.writer import Writer
+from encoder_svc.batcher import BATCH_LIMIT, Batcher
+from encoder_svc.families import load_encoder
+from encoder_svc.interface import Encoder, Window
+from model_runtime.checkpoint import open_checkpoint
+from model_runtime.devices import Runtime, choose_runtime, use_threads
+from model_runtime.replica import ReplicaConfig
+from slotstream_protos.internal import encoder_pb2, encoder_pb2_grpc
+from slotstream_protos.transport import RunningService, listen
+from slotstream_protos.v1.admin_pb2 import EncoderStats, GetStatsRequest
+
+
+async def start(config: ReplicaConfig, host: str, token: str, cache_address: str) -> RunningService:
+    loop = asyncio.get_running_loop()
+    runtime = choose_runtime(config)
+    async with contextlib.AsyncExitStack() as stack:
+        writer = await Writer.connect("encoder", runtime, cache_address, token)
+        stack.push_async_callback(writer.close)
+        thread = ThreadPoolExecutor(1, "encoder", use_threads, (config,))
+        stack.push_async_callback(asyncio.to_thread, thread.shutdown)
+        encoder = await loop.run_in_executor(thread, _warm_encoder, config, runtime, writer.pool)
+        writer.leave_mark()
+        batcher = Batcher(encoder, writer, runtime, thread)
+        stack.callback(asyncio.create_task(batcher.run()).cancel)
+        service = EncoderService(batcher)
+        server, address = await listen(
+            lambda server: encoder_pb2_grpc.add_EncoderServicer_to_server(service, server),
+            host,
+            token,
+        )
+        stack.push_async_callback(server.stop, None)
+        return RunningService(address, writer.broken, stack.pop_all().aclose)
+
+
+def _warm_encoder(config: ReplicaConfig, runtime: Runtime, pool: Pool) -> Encoder:
+    encoder = load_encoder(config, open_checkpoint(config.source), runtime, pool)
+    # The largest batch, so that memory which is short is short now.
+    encoded = encoder.encode([encoder.blank()] * BATCH_LIMIT[runtime.device.type])
+    encoder.write(encoded[:1], [pool.scratch_cross])
+    runtime.synchronize()
+    return encoder
+
+
+class EncoderService(encoder_pb2_grpc.EncoderServicer):
+    def __init__(self, batcher: Batcher) -> None:
+        self._batcher = batcher
+
+    async def Encode(
+        self, request: encoder_pb2.EncodeRequest, context: Context
+    ) -> encoder_pb2.EncodeResponse:
+        async with statuses(context):
+            window = Window(request.media, request.full)
+            content = await self._batcher.encode(request.lease, window, request.urgent)
+        return encoder_pb2.EncodeResponse(content=content)
+
+    async def GetStats(self, request: GetStatsRequest, context: Context) -> EncoderStats:
+        activity = self._batcher.activity
+        stats = EncoderStats(
+            busy_seconds=activity.busy_seconds,
+            current_seconds=activity.current_seconds,
+            pid=os.getpid(),
+        )
+        stats.MergeFrom(self._batcher.stats)
+        return stats

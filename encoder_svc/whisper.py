@@ -1,0 +1,131 @@
+"""Whisper's encoder, with the cached tail.
+
+Whisper reads 30 s whatever the clip's length, and fails without the padding. The cached tail keeps
+the padding but does not compute it: a silent window is encoded once, at start, and a clip's
+positions attend to its keys and values for all that lies beyond the audio and a margin.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cache_daemon.pool import Pool
+from encoder_svc.interface import Window
+from encoder_svc.layers import CrossProjection, EncoderLayer
+from encoder_svc.mel import LogMel
+from model_runtime.families.whisper import (
+    SAMPLES_PER_POSITION,
+    SECONDS_PER_POSITION,
+    WINDOW_SAMPLES,
+    WhisperSpec,
+)
+from model_runtime.linear import Linear, make_linear
+from model_runtime.replica import ReplicaConfig
+from model_runtime.weights import Weights
+
+_MARGIN = round(3 / SECONDS_PER_POSITION)
+_SILENCE = -0.7  # What padding becomes in the log-mel of speech at a usual level.
+# (encoder layers, width) of the sizes whose accuracy was measured with the tail: tiny, base, small.
+_BEAR_THE_TAIL = {(4, 384), (6, 512), (12, 768)}
+
+
+class WhisperEncoder:
+    def __init__(
+        self, config: ReplicaConfig, spec: WhisperSpec, weights: Weights, pool: Pool
+    ) -> None:
+        self._runtime = weights.runtime
+        self._pool = pool
+        self._log_mel = LogMel(spec.mel_bins, weights.runtime.device)
+        self._conv1 = weights.input_linear(*_as_linear(weights, "model.encoder.conv1"))
+        self._conv2 = make_linear(*_as_linear(weights, "model.encoder.conv2"), weights.runtime)
+        self._positions = weights.tensor("model.encoder.embed_positions.weight")
+        self._layers = [_layer(spec, weights, i) for i in range(spec.encoder.layers)]
+        crosses = (f"model.decoder.layers.{i}.encoder_attn" for i in range(spec.decoder.layers))
+        self._cross = CrossProjection(
+            weights.norm("model.encoder.layer_norm", spec.encoder.norm_eps),
+            [weights.linear(f"{name}.k_proj", f"{name}.v_proj") for name in crosses],
+        )
+        self.cached_tail = _uses_tail(config, spec, self._runtime.precision)
+        self._tails: list[Tensor] = []  # for each layer
+        if self.cached_tail:
+            self._encode_silence(spec)
+
+    def blank(self) -> Window:
+        return Window(bytes(4 * SAMPLES_PER_POSITION))
+
+    def check(self, window: Window) -> None:
+        if len(window.media) % 4 or len(window.media) > 4 * WINDOW_SAMPLES:
+            raise ValueError("a window of audio is up to 30 s of float32 samples at 16 kHz")
+
+    def encode(self, windows: Sequence[Window]) -> Tensor:
+        positions = max(map(self._positions_for, windows))
+        samples = np.zeros((len(windows), positions * SAMPLES_PER_POSITION), np.float32)
+        for row, window in zip(samples, windows, strict=True):
+            row[: len(window.media) // 4] = np.frombuffer(window.media, np.float32)
+        x = self._embed(self._log_mel(torch.from_numpy(samples).to(self._runtime.device)))
+        for i, layer in enumerate(self._layers):
+            x = layer(x, self._tails[i][positions:] if positions < len(self._positions) else None)
+        return x
+
+    def write(self, encoded: Tensor, slots: Sequence[int]) -> None:
+        self._cross.write(encoded, self._pool, slots)
+        if (end := encoded.shape[1]) < len(self._positions):
+            for slot in slots:
+                self._pool.cross[:, :, slot, :, end:] = self._silent_slot[:, :, 0, :, end:]
+
+    def _positions_for(self, window: Window) -> int:
+        if window.full or not self.cached_tail:
+            return len(self._positions)
+        heard = math.ceil(len(window.media) / 4 / SAMPLES_PER_POSITION)
+        return min(heard + _MARGIN, len(self._positions))
+
+    def _embed(self, features: Tensor) -> Tensor:
+        x = _convolve(self._conv1, features.to(self._runtime.dtype), stride=1)
+        x = _convolve(self._conv2, x, stride=2)
+        return x + self._positions[: x.shape[1]]
+
+    def _encode_silence(self, spec: WhisperSpec) -> None:
+        shape = (1, 2 * spec.window_positions, spec.mel_bins)
+        x = self._embed(torch.full(shape, _SILENCE, device=self._runtime.device))
+        for layer in self._layers:
+            self._tails.append(layer.project(x)[0, :, 1:].clone())
+            x = layer(x)
+        self._silent_slot = torch.empty_like(self._pool.cross[:, :, :1])
+        self._cross.write(x, Pool(self._silent_slot, self._pool.selves), [0])
+
+
+def _uses_tail(config: ReplicaConfig, spec: WhisperSpec, precision: str) -> bool:
+    if precision == "float32":  # The exact path.
+        return False
+    if config.cached_tail is not None:
+        return config.cached_tail
+    tuned = config.precision == "auto" and precision == "int8"
+    return tuned and (spec.encoder.layers, spec.encoder.width) in _BEAR_THE_TAIL
+
+
+def _as_linear(weights: Weights, name: str) -> tuple[Tensor, Tensor]:
+    return weights.raw(f"{name}.weight").transpose(1, 2).flatten(1), weights.raw(f"{name}.bias")
+
+
+def _convolve(linear: Linear, x: Tensor, stride: int) -> Tensor:
+    """A convolution over 3 frames, then GELU. With channels last, 3 frames are one row."""
+    windows, _, channels = x.shape
+    rows = F.pad(x, (0, 0, 1, 1)).flatten(1).unfold(1, 3 * channels, stride * channels)
+    return linear(rows.flatten(0, 1), gelu=True).unflatten(0, (windows, -1))
+
+
+def _layer(spec: WhisperSpec, weights: Weights, index: int) -> EncoderLayer:
+    name, eps = f"model.encoder.layers.{index}", spec.encoder.norm_eps
+    return EncoderLayer(
+        heads=spec.encoder.heads,
+        attention_norm=weights.norm(f"{name}.self_attn_layer_norm", eps),
+        qkv=weights.linear(*(f"{name}.self_attn.{part}_proj" for part in "qkv")),
+        out=weights.linear(f"{name}.self_attn.out_proj"),
+        mlp_norm=weights.norm(f"{name}.final_layer_norm", eps),
+        up=weights.linear(f"{name}.fc1"),
+        down=weights.linear(f"{name}.fc2"),
+    )

@@ -1,0 +1,84 @@
+"""AVX2 kernels, built on first use and registered as `torch.ops.slotstream_cpu`."""
+
+import fcntl
+import functools
+import hashlib
+import logging
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from model_runtime.devices import has_avx2
+
+log = logging.getLogger(__name__)
+
+_HERE = Path(__file__).parent
+_TORCH = Path(torch.__file__).parent
+_FLAGS = [
+    "-std=c++20",
+    "-O2",
+    "-fno-strict-aliasing",
+    "-mavx2",
+    "-mfma",
+    "-mf16c",
+    "-fopenmp",
+    "-shared",
+    "-fPIC",
+]
+
+
+def compiler() -> str | None:
+    """The C++ compiler that torch.compile would use too."""
+    return shutil.which(os.environ.get("CXX", "g++"))
+
+
+def cache_folder() -> Path:
+    """Holds what was compiled. All of it can be deleted."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slotstream"
+
+
+@functools.cache
+def load() -> bool:
+    """Whether the kernels can be used. Callers have a torch path for when they cannot."""
+    cxx = compiler()
+    if cxx is None or not has_avx2():
+        return False
+    try:
+        torch.ops.load_library(_build(cxx))
+    except (OSError, subprocess.CalledProcessError) as error:
+        detail = getattr(error, "stderr", None) or error
+        log.warning("The CPU kernels did not build, so slower ones run: %.500s", detail)
+        return False
+    torch.library.register_fake("slotstream_cpu::linear", _linear_shape)
+    torch.library.register_fake("slotstream_cpu::store", lambda *_: None)
+    torch.library.register_fake("slotstream_cpu::attend", _attend_shape)
+    return True
+
+
+def _build(cxx: str) -> Path:
+    sources = sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])
+    recipe = repr([torch.__version__, _FLAGS, [source.read_bytes() for source in sources]])
+    library = cache_folder() / f"kernels-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with (library.parent / "kernels.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # The encoder and the decoder start together.
+        if not library.exists():
+            log.info("Building the CPU kernels, once for this machine")
+            unfinished = library.with_suffix(".part")
+            command = [cxx, *_FLAGS, f"-I{_TORCH}/include", str(_HERE / "ops.cpp")]
+            command += [f"-L{_TORCH}/lib", "-lc10", "-ltorch_cpu", "-o", str(unfinished)]
+            subprocess.run(command, check=True, capture_output=True, text=True)
+            unfinished.rename(library)
+    return library
+
+
+def _linear_shape(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape[0], bias.shape[0])
+
+
+def _attend_shape(queries: Tensor, *_: object) -> Tensor:
+    return queries.new_empty(queries.shape)

@@ -1,0 +1,60 @@
+"""Reads single tensors from a checkpoint, so that each half loads only its own."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from model_runtime.devices import Runtime
+from model_runtime.folder import Folder
+from model_runtime.linear import FloatLinear, Linear, Norm, make_linear
+
+
+class Weights:
+    def __init__(self, folder: Folder, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._folder = folder
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        for name in folder.weight_files():
+            try:
+                self._readers |= self._open(name)
+            except Exception as error:  # Each format has errors of its own.
+                cause = str(error).splitlines()[0]
+                raise folder.error(f"{name} cannot be read ({cause})") from error
+
+    def _open(self, name: str) -> dict[str, Callable[[], Tensor]]:
+        path = self._folder.path / name
+        if path.suffix == ".safetensors":
+            file = safe_open(path, framework="pt")
+            return {key: partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return {key: partial(tensors.get, key) for key in tensors}
+
+    def raw(self, *names: str) -> Tensor:
+        """The first of these that is stored, as it is stored. Tied weights have several names."""
+        for name in names:
+            if name in self._readers:
+                return self._readers[name]()
+        raise self._folder.error(f"its weights lack {names[-1]}")
+
+    def tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        # A copy, so that the file's mapping ends with the loading.
+        return self.raw(name).to(self.runtime.device, dtype or self.runtime.dtype, copy=True)
+
+    def norm(self, name: str, eps: float) -> Norm:
+        return Norm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"), eps)
+
+    def linear(self, *names: str) -> Linear:
+        """One layer, whose output is those of the named layers side by side."""
+        weights = [self.raw(f"{name}.weight") for name in names]
+        biases = [
+            self.raw(f"{name}.bias") if f"{name}.bias" in self._readers else w.new_zeros(len(w))
+            for name, w in zip(names, weights, strict=True)
+        ]
+        return make_linear(torch.cat(weights), torch.cat(biases), self.runtime)
+
+    def input_linear(self, weight: Tensor, bias: Tensor) -> Linear:
+        """A layer that reads the media itself: cheap, and so never quantised."""
+        return FloatLinear(weight, bias, self.runtime)
