@@ -1,6 +1,7 @@
 """Reads a recording of any length as blocks of 16 kHz samples, in constant memory."""
 
 import itertools
+import math
 from collections.abc import Generator, Iterator
 from typing import BinaryIO, Self
 
@@ -89,7 +90,12 @@ class AudioReader:
                 break
             self._check_stated_duration()
             cut_short = yield from self._play(read_frames(self._track))
-        if places := [f"{place:.1f} s" for place in self._damaged_at]:
+        self._warn(cut_short)
+
+    def _warn(self, cut_short: bool) -> None:
+        # The broken last frame of a file that was cut is no news.
+        end = self._seconds - 0.5 if cut_short else math.inf
+        if places := [f"{place:.1f} s" for place in self._damaged_at if place < end]:
             more = " and later" if places[_PLACES_NAMED:] else ""
             self.warnings.append(
                 f"the audio is damaged or missing at {', '.join(places[:_PLACES_NAMED])}{more}; "
@@ -116,7 +122,7 @@ class AudioReader:
             if damage:
                 self._note_damage(self._seconds + clock.position)
             clock.position += pause + length
-            if self._seconds + clock.position > self._max_seconds:
+            if round(self._seconds + clock.position, 3) > self._max_seconds:
                 raise self._too_long()
             if run and (pause or isinstance(frame, Lost) or not run.takes(frame)):
                 yield from run.add(None)

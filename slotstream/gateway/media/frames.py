@@ -9,13 +9,20 @@ import av
 from slotstream.gateway.media.joins import tag_bytes
 from slotstream.gateway.media.track import AudioPacket, Track, seconds_of
 
-# Streams of frames with no clock, by the first byte of a frame. Only bytes tell what is missing.
-_BARE_STREAMS = {"mp3": b"\xff", "aac": b"\xff", "ac3": b"\x0b", "eac3": b"\x0b"}
+# Streams of frames with no clock, where only bytes tell what is missing. For each: the first byte
+# of a frame, and the part of its header that decides its length.
+_BARE_STREAMS = {
+    "mp3": (b"\xff", slice(1, 3)),
+    "aac": (b"\xff", slice(3, 6)),
+    "ac3": (b"\x0b", slice(4, 5)),
+    "eac3": (b"\x0b", slice(2, 4)),
+}
 # In these codecs a packet of zeros is sound like any other.
 _SAMPLE_CODECS = ("pcm_", "adpcm_", "dsd_", "g72", "gsm")
 # No longer than this, a packet only marks a pause, as telephone codecs do.
 _EMPTY_PACKET_BYTES = 8
 _LONGEST_MP3_FRAME = 1_441
+_LONGEST_PADDING = 16_384  # More zeros than this at the end are a download that stopped.
 
 
 @dataclass(frozen=True)
@@ -24,27 +31,58 @@ class Lost:
     damage: bool = True
 
 
+class _Decoder:
+    def __init__(self, stream: av.AudioStream) -> None:
+        self._context = stream.codec_context
+        self._zeros_are_sound = self._context.name.startswith(_SAMPLE_CODECS)
+        self._setup = (self._context.extradata, self._context.sample_rate)
+
+    def decode(self, packet: "AudioPacket | None") -> list[av.AudioFrame] | None:
+        """None if the packet is damaged."""
+        # Opus and Vorbis would decode a packet of zeros without complaint.
+        if packet and not self._zeros_are_sound and not any(memoryview(packet)):
+            return None
+        try:
+            return self._context.decode(packet)
+        except av.FFmpegError:
+            # Bad bits can leave this decoder adding noise to every later frame.
+            if self._context.name == "aac":
+                self._context = self._new_aac_context()
+            return None
+
+    def _new_aac_context(self) -> av.AudioCodecContext:
+        context = av.CodecContext.create("aac", "r")
+        assert isinstance(context, av.AudioCodecContext)
+        context.extradata, context.sample_rate = self._setup
+        return context
+
+
 def read_frames(track: Track) -> Iterator[av.AudioFrame | Lost]:
-    if track.format in _BARE_STREAMS:
-        yield from _read_bare_stream(track)
-    else:
-        for packet in _ogg_packets(track) if track.format == "ogg" else track.packets():
-            if packet is None:
+    decoder = _Decoder(track.stream)
+    read = _read_bare_stream if track.format in _BARE_STREAMS else _read_container
+    yield from read(track, decoder)
+    yield from decoder.decode(None) or ()
+
+
+def _read_container(track: Track, decoder: _Decoder) -> Iterator[av.AudioFrame | Lost]:
+    steps_over_zeros = track.stream.name in ("mp2", "mp3float")
+    for packet in _ogg_packets(track) if track.format == "ogg" else track.packets():
+        if packet is None:
+            yield Lost(0)
+        elif (frames := decoder.decode(packet)) is None:
+            yield Lost(seconds_of(packet), damage=packet.size > _EMPTY_PACKET_BYTES)
+        else:
+            if steps_over_zeros and not memoryview(packet)[0]:
                 yield Lost(0)
-            elif (frames := _decode(track, packet)) is None:
-                yield Lost(seconds_of(packet), damage=packet.size > _EMPTY_PACKET_BYTES)
-            else:
-                if track.stream.name in ("mp2", "mp3float") and not memoryview(packet)[0]:
-                    yield Lost(0)  # These decoders step over zeros.
-                yield from frames
-    yield from _decode(track, None) or ()
+            yield from frames
 
 
-def _read_bare_stream(track: Track) -> Iterator[av.AudioFrame | Lost]:
-    upload, sync = track.upload, _BARE_STREAMS[track.format]
+def _read_bare_stream(track: Track, decoder: _Decoder) -> Iterator[av.AudioFrame | Lost]:
+    upload = track.upload
+    sync, length_code = _BARE_STREAMS[track.format]
     good_bytes, good_seconds = 0, 0.0
     searched = expected = 0  # the ends of the last packet, and of the last good one
-    mp3_sizes: dict[bytes, int] = {}  # frames with equal headers are equally long
+    lengths: dict[bytes, int] = {}
     whole = True
     for packet in filter(None, track.packets()):
         data = bytes(packet)
@@ -54,7 +92,7 @@ def _read_bare_stream(track: Track) -> Iterator[av.AudioFrame | Lost]:
         tags = tag_bytes(upload, expected) if good_bytes and start != expected else 0
         if not data.startswith(sync) or start < expected + tags:
             continue
-        if not (frames := _decode(track, packet)):
+        if not (frames := decoder.decode(packet)):
             continue
         if good_bytes and (missing := start - expected - tags):
             # Where files were joined, the frame after the tags goes with them.
@@ -66,9 +104,9 @@ def _read_bare_stream(track: Track) -> Iterator[av.AudioFrame | Lost]:
             yield frame
         good_bytes += len(data)
         expected = searched
-        whole = track.format != "mp3" or len(data) >= mp3_sizes.setdefault(data[:3], len(data))
-    unread = upload.peek(expected, 4096)
-    if not whole or unread.startswith(sync) or unread == bytes(4096):
+        whole = len(data) >= lengths.setdefault(data[length_code], len(data))
+    unread = upload.peek(expected, _LONGEST_PADDING)
+    if not whole or unread.startswith(sync) or unread == bytes(_LONGEST_PADDING):
         yield Lost(0)
 
 
@@ -93,15 +131,3 @@ def _ending_at(page: list[AudioPacket], end: int | None) -> Iterable[AudioPacket
             for packet in page:
                 packet.pts = None if packet.pts is None else packet.pts + late
     return page
-
-
-def _decode(track: Track, packet: "AudioPacket | None") -> list[av.AudioFrame] | None:
-    """None if the packet is damaged."""
-    decoder = track.stream.codec_context
-    # Opus and Vorbis would decode a packet of zeros without complaint.
-    if packet and not decoder.name.startswith(_SAMPLE_CODECS) and not any(memoryview(packet)):
-        return None
-    try:
-        return decoder.decode(packet)
-    except av.FFmpegError:
-        return None

@@ -7,7 +7,7 @@ import struct
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
 import pi_heif
@@ -53,7 +53,7 @@ def read_image(
     # Pillow's own limit covers pictures that are nested in others, so it stays, but not below ours.
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, max_pixels)
     try:
-        image = Image.open(upload, formats=_FORMATS)
+        image = Image.open(cast(BinaryIO, upload), formats=_FORMATS)
         if image.width * image.height > max_pixels:
             raise _too_large(f"{image.width} x {image.height}", max_pixels)
         picture, damaged = _decode(image, upload, size)
@@ -80,13 +80,13 @@ def _decode(image: Image.Image, upload: Upload, size: int) -> tuple[Image.Image,
         image.draft(None, (4 * size, 4 * size))  # JPEG decodes at as little as an eighth.
     huge = image.width * image.height > _ORDINARY_PIXELS
     with _one_huge_image if huge else contextlib.nullcontext():
-        damaged = image.format == "PNG" and not _checksums_hold(upload)
+        damaged = not _structure_holds(image, upload.view())
         if image.format == "HEIF":  # Its plugin would turn a failure into a black picture.
             image = pi_heif.open_heif(upload.view()).to_pillow()
         upload.read_past_end = False
         image.load()
-        damaged |= upload.read_past_end
-        turn = _TURNS.get(_orientation(image.info.get("exif", b"")))
+        damaged |= upload.read_past_end and image.format != "JPEG2000"  # That one always does.
+        turn = _turn(image)
         white = _white_level(image)
         picture = _shrink(image, white, size) if huge else _flatten(image, white)
         if picture is not image:
@@ -94,27 +94,28 @@ def _decode(image: Image.Image, upload: Upload, size: int) -> tuple[Image.Image,
     return (picture if turn is None else picture.transpose(turn)), damaged
 
 
-def _checksums_hold(png: Upload) -> bool:
-    try:
-        Image.open(png.view(), formats=["PNG"]).verify()
-    except (OSError, SyntaxError):
-        return False
+def _structure_holds(image: Image.Image, upload: Upload) -> bool:
+    """For the two formats whose decoders fill in what is missing without a sign."""
+    if image.format == "PNG":
+        try:
+            Image.open(cast(BinaryIO, upload), formats=["PNG"]).verify()
+        except (OSError, SyntaxError):
+            return False
+    if image.format == "HEIF":
+        end = 0
+        while (header := upload.peek(end, 16))[4:8].isalpha():
+            size = int.from_bytes(header[:4])
+            end += (int.from_bytes(header[8:]) if size == 1 else size) or upload.size - end
+        return end <= upload.size
     return True
 
 
-def _orientation(exif: bytes) -> int:
-    """Reads this one tag. Pillow gives up on the rest of a block at the first bad entry."""
-    block = exif.removeprefix(b"Exif\0\0")
-    order = "<" if block.startswith(b"II") else ">"
-    with contextlib.suppress(struct.error):
-        (start,) = struct.unpack_from(f"{order}I", block, 4)
-        (entries,) = struct.unpack_from(f"{order}H", block, start)
-        for offset in range(start + 2, start + 2 + 12 * entries, 12):
-            tag, kind = struct.unpack_from(f"{order}HH", block, offset)
-            if tag == ExifTags.Base.Orientation:
-                width = "I" if kind == 4 else "H"  # TIFF's LONG, or else SHORT
-                return int(struct.unpack_from(order + width, block, offset + 8)[0])
-    return 1
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    # ImageOps.exif_transpose also rewrites the block, which fails if any entry is spoiled.
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, OSError, struct.error):
+        return None
 
 
 def _white_level(image: Image.Image) -> float | None:

@@ -22,7 +22,7 @@ _ENCODINGS = {
 class PcmDecoder:
     """Gives float32 [samples] at 16 kHz, the same however the bytes are cut into chunks."""
 
-    def __init__(self, sample_rate: int, encoding: speech_pb2.Encoding) -> None:
+    def __init__(self, sample_rate: int, encoding: speech_pb2.Encoding.ValueType) -> None:
         if not MIN_SAMPLE_RATE <= sample_rate <= MAX_SAMPLE_RATE:
             rates = f"from {MIN_SAMPLE_RATE} to {MAX_SAMPLE_RATE}"
             raise invalid(f"sample_rate must be {rates}, not {sample_rate}")

@@ -76,4 +76,4 @@ class Mixer:
             weights[channel] = -share if opposed else share
         energy = weights @ products @ weights
         gain = np.sqrt(products.diagonal().max() / energy) if energy > 0 else 0.0
-        return (weights * np.clip(gain, 1 / self._shares.sum(), 1)).astype(np.float32)
+        return np.asarray(weights * np.clip(gain, 1 / self._shares.sum(), 1), np.float32)

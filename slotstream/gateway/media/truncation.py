@@ -4,7 +4,6 @@ from slotstream.gateway.media.track import Track
 
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _LONGEST_OGG_PAGE = 65_307
-_OGG_LAST_PAGE = 0x04
 _TS_PACKET_SIZES = (188, 192, 204)
 # What programs that write to a pipe put where the size belongs: about 2, or 4, GiB.
 _UNSET_SIZES = (range(0x7F00_0000, 0x8001_0000), range(0xFFFF_0000, 1 << 32))
@@ -30,9 +29,8 @@ def lacks_its_end(track: Track, seconds: float) -> bool:
     if container == "ogg":
         tail = upload.peek(max(upload.size - _LONGEST_OGG_PAGE, 0), _LONGEST_OGG_PAGE)
         page = tail[tail.rfind(b"OggS\0") :]
-        if len(page) < 27 or not page[5] & _OGG_LAST_PAGE:
-            return True
-        return len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+        # Many recorders never mark their last page as such, so only a part of a page counts.
+        return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
     if container == "flac" and stream.duration and stream.time_base:
         return seconds < stream.duration * stream.time_base - 0.01
     if container == "mpegts":

@@ -16,7 +16,6 @@ MAX_PROMPT_CHARACTERS = 10_000
 DEFAULT_NEW_TOKENS = 64
 # BLIP-large begins many captions with a word of its own invention.
 _INVENTED_WORD = re.compile(r"araf\w*", re.IGNORECASE)
-_INVENTED_STEM = "ara"
 
 
 @dataclass(frozen=True)
@@ -41,11 +40,21 @@ def read_options(model: ServedModel, options: CaptionOptions) -> Options:
     if not rules.HasField("max_new_tokens"):
         rules.max_new_tokens = rules.min_new_tokens + DEFAULT_NEW_TOKENS
     if any(_INVENTED_WORD.fullmatch(word.strip()) for word in options.decoding.suppress_words):
-        # Denied one ending, the model takes another: "araffe", "arafe". So it must not begin.
-        stem = model.tokenizer.encode(_INVENTED_STEM, add_special_tokens=False)
-        rules.suppressed.append(Phrase(tokens=stem.ids))
+        rules.suppressed.extend(_invented_word(model))
     prompts = [_read_prompt(model, text, rules) for text in options.prompts or [""]]
     return Options(model.spec, prompts, beams=max(rules.num_beams, 1))
+
+
+def _invented_word(model: ServedModel) -> list[Phrase]:
+    """The model writes a ##raf ##ed, where the tokenizer would write ara ##fed.
+
+    Denied that ending it takes another ("araffe", "arafly"), and denied ##raf after a first "a" it
+    goes on with nonsense ("a located boat"). So the word must not even begin.
+    """
+    a, raf = map(model.tokenizer.token_to_id, ("a", "##raf"))
+    if a is None or raf is None:
+        return []
+    return [Phrase(tokens=[a, raf]), Phrase(tokens=[model.spec.start_token, a])]
 
 
 def _read_prompt(model: ServedModel, text: str, shared_rules: Rules) -> Prompt:
