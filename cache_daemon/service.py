@@ -174,7 +174,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
     def _grant(self) -> None:
         for lease in self._ledger.grant():
             assert lease.cross
-            self._counts.update(leases=1, reuse_hits=bool(lease.cross.content))
+            self._counts.update(leases=1, reuse_hits=1 if lease.cross.content else 0)
             self._changed[lease].set()
 
     def _evict(self, leases: list[Held]) -> None:

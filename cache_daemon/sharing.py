@@ -9,7 +9,7 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -62,9 +62,11 @@ class SharedPool:
             self._files.callback(os.close, descriptor)
             os.posix_fallocate(descriptor, 0, size)
             return f"/proc/{os.getpid()}/fd/{descriptor}"
-        file = self._files.enter_context(tempfile.NamedTemporaryFile(prefix="slotstream-pool-"))
-        file.truncate(size)
-        return file.name
+        folder = self._files.enter_context(tempfile.TemporaryDirectory(prefix="slotstream-"))
+        path = Path(folder, "pool")
+        path.touch()
+        os.truncate(path, size)
+        return str(path)
 
 
 def map_pool(handle: bytes, epoch: str) -> Pool:
@@ -78,6 +80,6 @@ def map_pool(handle: bytes, epoch: str) -> Pool:
         raise StartupError(f"the pool cannot be shared with this process: {cause}") from error
 
 
-def _map_file(path: str, shape: tuple[int, ...], dtype: Any) -> Tensor:
-    with open(path, "r+b") as file:  # noqa: PTH123
+def _map_file(path: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    with Path(path).open("r+b") as file:
         return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=dtype).view(shape)

@@ -6,11 +6,11 @@ that a position which any slot of a lease has computed is kept or copied, never 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
 from typing import NamedTuple
 
 from decoder_svc.jobs import AlignJob, DecodeJob, Job, Probe
 from decoder_svc.rows import EXTEND_TOKENS, Outcome, Row
+from decoder_svc.search import common_length
 from model_runtime.limits import PROMPT_ROWS
 
 
@@ -151,7 +151,7 @@ class Scheduler:
         if contents.generation != job.hold.generation:
             return 0
         end = _first_output(job, contents)
-        return len(commonprefix([contents.tokens, list(job.prompt[:end])]))
+        return common_length(contents.tokens, job.prompt[:end])
 
     def _fork(self, source: int, target: int, length: int, turn: Turn) -> None:
         if length and source != target:

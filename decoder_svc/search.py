@@ -4,11 +4,16 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from decoder_svc.rows import Outcome
 
 _NOTHING_LEFT = "the model gave no usable token: the options ban them all, or its numbers overflow"
+
+
+def common_length(*sequences: Sequence[int]) -> int:
+    """How many tokens they all begin with."""
+    differ = (i for i, tokens in enumerate(zip(*sequences, strict=False)) if len(set(tokens)) > 1)
+    return next(differ, min(map(len, sequences)))
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ class BeamSearch:
 
     def settled(self) -> int:
         """How many tokens all that may yet win have in common."""
-        return len(commonprefix([beam.tokens for beam in self.live + self._finished[:1]]))
+        return common_length(*(beam.tokens for beam in self.live + self._finished[:1]))
 
     def _merit(self, beam: Hypothesis) -> float:
         return beam.score / math.pow(len(beam.tokens), self._length_penalty)

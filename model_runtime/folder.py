@@ -34,6 +34,8 @@ class Folder:
             if self.has(name):
                 return [name]
             if index := self.json(f"{name}.index.json"):
+                if not isinstance(index.get("weight_map"), dict):
+                    raise self.error(f"{name}.index.json lacks weight_map")
                 return sorted(set(index["weight_map"].values()))
         return []
 

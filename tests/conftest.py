@@ -1,5 +1,10 @@
 import importlib.util
+import os
 from pathlib import Path
+
+from model_runtime.replica import PROCESS_ENVIRONMENT
+
+os.environ.update(PROCESS_ENVIRONMENT)  # The tests host services too.
 
 GPU_TESTS = Path(__file__).parent / "gpu"
 

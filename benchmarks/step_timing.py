@@ -1,0 +1,54 @@
+"""Times the decoder's step, and the least that the memory's bandwidth allows it."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from benchmarks.rig import Rig
+from decoder_svc.rows import plain_row
+from decoder_svc.runner import Runner
+from decoder_svc.scheduler import Turn
+from model_runtime.devices import Runtime
+
+POSITION = 32  # of the timed rows: the middle of a usual text
+
+
+def median_seconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[float]:
+    """The runs take turns, so that a drifting machine treats them alike."""
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(repeats + 2):
+        for run, taken in zip(runs, times, strict=True):
+            start = time.perf_counter()
+            run()
+            taken.append(time.perf_counter() - start)
+    return [statistics.median(taken[2:]) for taken in times]
+
+
+def stepper(runner: Runner, rows: int, position: int = POSITION) -> Callable[[], object]:
+    """One step with its copies, as the engine runs it. Each row has slots of its own."""
+    turn = Turn(rows=[plain_row(7 + i, position, i, i)._replace(timestamps=1) for i in range(rows)])
+
+    def run() -> object:
+        runner.launch(turn)
+        return runner.collect()
+
+    return run
+
+
+def step_bytes(rig: Rig, rows: int) -> int:
+    """What a step must read: the decoder's weights once, and each row's keys and values."""
+    spec, stack = rig.spec, rig.spec.decoder
+    layer = stack.width * (6 * stack.width + 2 * stack.hidden)
+    weights = stack.layers * layer + spec.vocab * stack.width
+    weight_size = 1 if rig.runtime.precision == "int8" else rig.runtime.dtype.itemsize
+    cached = 2 * stack.layers * stack.width * (spec.window_positions + POSITION)
+    return weights * weight_size + rows * cached * rig.runtime.cache_dtype.itemsize
+
+
+def read_bandwidth(runtime: Runtime) -> float:
+    """Bytes a second, from summing far more memory than any cache holds."""
+    data = torch.rand(1 << (30 if runtime.is_cuda else 27), device=runtime.device)
+    (seconds,) = median_seconds([lambda: data.sum().item()], repeats=15)
+    return data.nbytes / seconds

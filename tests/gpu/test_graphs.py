@@ -1,0 +1,120 @@
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.oracle import Oracle
+from benchmarks.random_models import random_media, start_prompt
+from benchmarks.rig import Rig
+from benchmarks.step_timing import stepper
+from decoder_svc.alignment import align
+from decoder_svc.graphs import CudaCapture
+from decoder_svc.jobs import align_job
+from decoder_svc.runner import Runner
+from encoder_svc.interface import Window
+from model_runtime.checkpoint import open_checkpoint
+from tests.support.decoding import assert_logprobs_match, expected_tokens, make_jobs, mixed_requests
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    return Oracle(open_checkpoint(str(folder)), "cuda")
+
+
+@pytest.fixture(scope="module")
+def windows(oracle):
+    return [random_media(oracle.spec, seed, seconds=5 + 8 * seed) for seed in range(4)]
+
+
+@pytest.fixture(scope="module")
+def encoded(oracle, windows):
+    return oracle.encode(oracle.features(windows)).split(1)
+
+
+def captured_rig(folder, windows, precision, compile):
+    rig = Rig(folder, device="cuda", precision=precision, compile=compile)
+    assert rig.runner.warnings == []
+    assert (rig.runner.mode, rig.runner.decoder.attention.name) == ("cuda-graphs", "triton")
+    rig.pool.selves[:, :, :-1] = torch.nan
+    rig.encoder.write(rig.encoder.encode([Window(media) for media in windows]), range(4))
+    return rig
+
+
+@pytest.fixture(scope="module")
+def half(folder, windows):
+    return captured_rig(folder, windows, "float16", compile=True)
+
+
+def test_float32_graphs_give_transformers_tokens(folder, windows, oracle, encoded):
+    rig = captured_rig(folder, windows, "float32", compile=False)
+    requests = mixed_requests(rig.spec, windows=4)
+    expected = [expected_tokens(oracle, encoded[slot], *rest) for slot, *rest in requests]
+    assert rig.run(*make_jobs(rig, requests), gap=2) == expected
+
+    fallback = Runner(rig.model, rig.pool)  # What runs if the kernel fails its self-test.
+    fallback.use_graphs(CudaCapture())
+    assert (fallback.mode, fallback.decoder.attention.name) == ("cuda-graphs", "reference")
+    rig.use(fallback)
+    assert rig.run(*make_jobs(rig, requests), gap=2) == expected
+
+
+def assert_follows_float32(rig, oracle, encoded, tolerance):
+    prompt = start_prompt(rig.spec)
+    requests = [(i % 4, prompt + [200] * i, {"max_new_tokens": 8 + i}) for i in range(13)]
+    jobs = make_jobs(rig, requests)
+    rig.run(*jobs, gap=1)
+    for job in jobs:
+        assert_logprobs_match(job, oracle, encoded[job.hold.cross_slot], tolerance)
+
+
+def test_compiled_float16_graphs_follow_float32(half, oracle, encoded):
+    assert_follows_float32(half, oracle, encoded, tolerance=0.05)
+    assert half.runner.recompilations == 0
+
+
+def test_bfloat16_graphs_follow_float32(folder, windows, oracle, encoded):
+    rig = captured_rig(folder, windows, "bfloat16", compile=False)
+    assert_follows_float32(rig, oracle, encoded, tolerance=0.4)
+
+
+def test_compiled_rules_give_the_eager_rules_tokens(half):
+    """Only 5 tokens are allowed, so that ties within float16's rounding are unlikely."""
+    allowed = {"allowed_tokens": (120, 121, 122, 123, 124), "max_new_tokens": 4}
+    prompt = start_prompt(half.spec)
+    requests = [
+        (0, prompt, allowed | {"no_repeat_ngram_size": 1}),
+        (1, prompt, allowed | {"temperature": 5.0, "seed": 3}),
+        (2, prompt, allowed | {"suppressed": ((120,), (121, 121), (122, 122))}),
+    ]
+    graphs = half.runner
+    ours = half.run(*make_jobs(half, requests))
+    half.use(Runner(half.model, half.pool))
+    theirs = half.run(*make_jobs(half, requests))
+    half.use(graphs)
+    assert ours == theirs
+
+
+def test_a_step_is_one_graph_with_one_copy_each_way_and_no_new_memory(half):
+    step = stepper(half.runner, rows=3)
+    step()
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as trace:
+        step()
+    names = [event.name for event in trace.events()]
+    assert names.count("cudaGraphLaunch") == 1
+    assert not [name for name in names if "LaunchKernel" in name]
+    assert sum("Memcpy HtoD (Pinned" in name for name in names) == 1
+    assert sum("Memcpy DtoH" in name for name in names) == 1
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+
+
+def test_words_align_on_the_device(half):
+    if not half.spec.alignment_heads:
+        pytest.skip("only speech is aligned")
+    job = align_job(half.spec, half.hold(0, [0]), start_prompt(half.spec), range(100, 190), 250)
+    half.run(job)
+    frames, probabilities = align(job.chunks)
+    assert len(frames) == len(probabilities) + 1 == 91
+    assert frames == sorted(frames) and frames[0] == 0 < frames[-1] < 250
+    assert all(0 < probability < 1 for probability in probabilities)

@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+from decoder_svc.attention import REFERENCE, triton_attention
+from tests.support.attention import assert_attends_by_slot
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("rows", "heads", "length", "head_dim"),
+    [(1, 20, 1500, 64), (5, 12, 577, 64), (32, 20, 448, 64), (3, 8, 512, 96)],
+)
+def test_the_kernel_attends_by_slot(rows, heads, length, head_dim, dtype):
+    sizes = {"rows": rows, "heads": heads, "length": length, "head_dim": head_dim}
+    assert_attends_by_slot(triton_attention(), **sizes, dtype=dtype, device="cuda")
+
+
+def test_the_kernel_reaches_slots_beyond_32_bit_offsets():
+    pool = torch.empty((1, 2, 1200, 20, 1500, 64), dtype=torch.float16, device="cuda")
+    assert pool[0, 0].numel() > 2**31
+    pool[:, :, -1].normal_()
+    slots, positions = torch.tensor([[1199], [1499]], device="cuda")
+    queries, keys, values = torch.randn(3, 1, 20, 64, dtype=torch.float16, device="cuda")
+    triton_attention().store(keys, values, pool, 0, slots, positions)
+    assert torch.equal(pool[0, 1, -1, :, -1], values[0])
+    torch.testing.assert_close(
+        triton_attention().attend(queries, pool, 0, slots, None),
+        REFERENCE.attend(queries, pool, 0, slots, None),
+        atol=1e-2,
+        rtol=0,
+    )
