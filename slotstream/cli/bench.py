@@ -130,6 +130,7 @@ def _describe(summary: _Summary) -> str:
         f"Requests     {summary.requests}, {summary.concurrency} at a time,"
         f" in {summary.seconds:.1f} s\n"
         f"Throughput   {summary.requests_per_second:.2f} requests/s{speed}\n"
-        f"First token  {summary.first_token_p50:.3f} s median, {summary.first_token_p95:.3f} s p95\n"
+        f"First token  {summary.first_token_p50:.3f} s median,"
+        f" {summary.first_token_p95:.3f} s p95\n"
         f"Latency      {summary.latency_p50:.3f} s median, {summary.latency_p95:.3f} s p95\n"
     )

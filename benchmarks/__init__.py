@@ -1,0 +1,1 @@
+"""Measures Slotstream and its peers. Imports nothing: it is also loaded in bare environments."""

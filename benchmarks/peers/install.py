@@ -1,0 +1,85 @@
+"""Installs the speech peers and converts Whisper for them, once, under .venv-bench/."""
+
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+from model_runtime.checkpoint import open_checkpoint
+
+ROOT = Path(__file__).parents[2]
+CACHE = ROOT / ".venv-bench"
+
+# The peers run where there is no torch: CTranslate2 would import it, and be charged its memory.
+_RUN = ("faster-whisper==1.2.1", "ctranslate2==4.8.5", "openvino-genai==2026.4.1.0", "av<19")
+_CONVERT = (
+    "torch==2.13.0",
+    "ctranslate2==4.8.5",
+    "openvino==2026.4.1",
+    "openvino-tokenizers==2026.4.1.0",
+    "optimum-intel==2.2.0",
+    "nncf==3.4.0",
+)
+# OpenVINO sends nothing without the first. The second is not needed for speech, and its wheels do
+# not load beside a CPU build of torch.
+_UNWANTED = ("openvino-telemetry", "torchvision")
+
+
+def peer_environment() -> dict[str, str]:
+    """The variables of every peer's process: no telemetry, and no word to the model hub."""
+    return os.environ | {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "ORT_DISABLE_TELEMETRY": "1",
+        # NumPy's idle threads would spin on the cores that the peer's own threads need.
+        "OPENBLAS_NUM_THREADS": "1",
+        "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "inductor"),
+    }
+
+
+def speech_python() -> Path:
+    return _install("run", _RUN) / "python"
+
+
+def ctranslate2_model(source: str) -> Path:
+    options = ["--quantization", "int8", "--copy_files", "tokenizer.json"]
+    command = ["ct2-transformers-converter", *options, "preprocessor_config.json"]
+    return _convert(source, "ctranslate2", [*command, "--output_dir"])
+
+
+def openvino_model(source: str) -> Path:
+    options = ["--task", "automatic-speech-recognition-with-past", "--weight-format", "int8"]
+    return _convert(source, "openvino", ["optimum-cli", "export", "openvino", *options])
+
+
+def _convert(source: str, form: str, command: list[str]) -> Path:
+    """Runs `command`, which must take the output folder next, unless its result is cached."""
+    folder = CACHE / "models" / f"{source.replace('/', '--')}-{form}"
+    if not folder.exists():
+        program = _install("convert", _CONVERT) / command[0]
+        partial = folder.with_name(f"{folder.name}-partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        checkpoint = open_checkpoint(source).folder.path
+        _run(program, *command[1:], partial, "--model", checkpoint)
+        partial.rename(folder)
+    return folder
+
+
+def _install(name: str, requirements: tuple[str, ...]) -> Path:
+    """The `bin` folder of a virtual environment that holds `requirements`."""
+    folder = CACHE / name
+    stamp = folder / "requirements.txt"
+    wanted = "\n".join(requirements)
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Installing {', '.join(requirements)} in {folder}", file=sys.stderr)
+        venv.create(folder, clear=True, with_pip=True)
+        _run(folder / "bin/pip", "install", "--quiet", *requirements)
+        _run(folder / "bin/pip", "uninstall", "--quiet", "--yes", *_UNWANTED)
+        stamp.write_text(wanted)
+    return folder / "bin"
+
+
+def _run(*command: str | Path) -> None:
+    subprocess.run(command, check=True, env=peer_environment(), stdout=sys.stderr)

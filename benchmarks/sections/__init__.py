@@ -1,0 +1,1 @@
+"""The sections of the benchmark. Each module has a `measure` that gives its findings."""

@@ -1,0 +1,109 @@
+"""A real `slotstream serve` on the CPU, and a client of it."""
+
+import asyncio
+import os
+import re
+import sys
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from benchmarks.data import Sample
+from benchmarks.task import MAX_CAPTION_TOKENS
+from slotstream import AsyncClient
+from slotstream.cli.load import Reply, read_reply
+from slotstream.client.reports import ReplicaStats
+
+_READY = re.compile(r"Slotstream is ready: gRPC on (\S+),")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The settings that a benchmark changes. None leaves the server's default."""
+
+    models: tuple[str, ...]
+    reuse: bool = False
+    precision: str | None = None
+    compile: bool | None = None
+    cached_tail: bool | None = None
+    slots: int | None = None
+
+    def changes(self) -> dict[str, str]:
+        settings = asdict(self) | {"models": None}
+        return {name: str(value).lower() for name, value in settings.items() if value is not None}
+
+    def __str__(self) -> str:
+        return " ".join([*self.models, *map("=".join, self.changes().items())])
+
+
+class Server:
+    client: AsyncClient
+    start_seconds: float
+
+    def __init__(self, setup: Setup, log: Path) -> None:
+        self.setup = setup
+        self._log = log
+        self._process: asyncio.subprocess.Process | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.returncode is None
+
+    @property
+    def pid(self) -> int:
+        assert self._process is not None
+        return self._process.pid
+
+    async def start(self) -> None:
+        """Returns once the server is warm. Each model is served under its source's name."""
+        flags = ["--device", "cpu", "--port", "0", "--http-port", "0"]
+        for source in self.setup.models:
+            flags += ["--model", f"{short_name(source)}={source}"]
+        began = time.monotonic()
+        with self._log.open("wb") as log:
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "slotstream", "serve", *flags),
+                env=self._environment(),
+                stdout=log,
+                stderr=log,
+            )
+        while not (ready := _READY.search(self._log.read_text(errors="replace"))):
+            if not self.running:
+                raise RuntimeError(f"the server did not start:\n{self._log.read_text()[-2000:]}")
+            await asyncio.sleep(0.1)
+        self.start_seconds = time.monotonic() - began
+        self.client = AsyncClient(ready[1])
+
+    async def stop(self) -> None:
+        if hasattr(self, "client"):
+            await self.client.close()
+        if self._process is not None and self.running:
+            self._process.terminate()
+            await self._process.wait()
+
+    async def transcribe(self, sample: Sample) -> Reply:
+        # The seed is for the fallback, which samples.
+        events = self.client.transcribe_stream(sample.path, language=sample.language, seed=0)
+        return await read_reply(events)
+
+    async def caption(self, sample: Sample, prompt: str | None = None) -> Reply:
+        return await read_reply(
+            self.client.caption_stream(
+                sample.path, prompt=prompt, max_new_tokens=MAX_CAPTION_TOKENS
+            )
+        )
+
+    async def replica(self, source: str | None = None) -> ReplicaStats:
+        """The counters of a model's replica; by default, of the first model's."""
+        name = short_name(source or self.setup.models[0])
+        return next(each for each in (await self.client.stats()).replicas if each.model == name)
+
+    def _environment(self) -> dict[str, str]:
+        # The user's own settings would make these something other than the defaults.
+        kept = {name: text for name, text in os.environ.items() if "SLOTSTREAM_" not in name}
+        changes = self.setup.changes().items()
+        return kept | {f"SLOTSTREAM_{name.upper()}": text for name, text in changes}
+
+
+def short_name(source: str) -> str:
+    return source.rpartition("/")[2]

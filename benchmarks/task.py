@@ -1,0 +1,9 @@
+"""What Slotstream and every peer are given alike."""
+
+TINY = "openai/whisper-tiny"
+BASE = "openai/whisper-base"
+SMALL = "openai/whisper-small"
+BLIP = "Salesforce/blip-image-captioning-large"
+
+STREAMS = 8
+MAX_CAPTION_TOKENS = 40

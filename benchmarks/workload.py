@@ -1,0 +1,106 @@
+"""Measures Slotstream and its peers on the same files, in the same way."""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+
+from benchmarks.data import Sample, spread
+from benchmarks.peers.catalogue import Layout, Peer
+from benchmarks.peers.process import running_peer
+from benchmarks.results import Role, Run, Table
+from benchmarks.scoring import word_error_rate, word_overlap
+from benchmarks.server import Server
+from benchmarks.usage import with_peak_memory
+from slotstream.cli.load import Load, Reply, percentile, run_load
+
+Send = Callable[[Sample], Awaitable[Reply]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    samples: Sequence[Sample]
+    streams: int
+    # A quick request that each program answers before the clock starts.
+    warm_up: Sample
+
+    @property
+    def is_speech(self) -> bool:
+        return self.warm_up.seconds > 0
+
+    def throughput(self, load: Load) -> float:
+        done = sum(sample.seconds if self.is_speech else 1 for sample in self.samples)
+        return done / load.seconds
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One of a peer's layouts, on a few of the files."""
+
+    peer: Peer
+    layout: Layout
+    throughput: float
+
+
+async def measure_server(workload: Workload, server: Server, role: Role = "ours") -> Run:
+    send = server.transcribe if workload.is_speech else server.caption
+    await send(workload.warm_up)
+    replica = await server.replica()
+    tail = ", cached tail" if replica.encoder.cached_tail else ""
+    layout = f"{replica.cache.precision}, {replica.decoder.mode}{tail}"
+    program = "Slotstream" if role == "ours" else f"Slotstream {server.setup.precision}"
+    return await _measure(workload, send, server.pid, program, role, layout)
+
+
+async def measure_peer(workload: Workload, peer: Peer, layout: Layout | None = None) -> Run:
+    """By default with every core in one worker, which is all that one stream can use."""
+    layout = layout or peer.layouts[0]
+    async with running_peer(peer, layout, _batch(workload, layout), workload.warm_up) as process:
+        return await _measure(workload, process.send, process.pid, peer.name, "peer", str(layout))
+
+
+async def measure_peer_at_its_best(
+    workload: Workload, peer: Peer, trial_files: int
+) -> tuple[Run, list[Trial]]:
+    few = replace(workload, samples=spread(workload.samples, trial_files))
+    trials = []
+    for layout in peer.layouts:
+        async with running_peer(peer, layout, _batch(few, layout), few.warm_up) as process:
+            load = await run_load(process.send, few.samples, few.streams)
+        trials.append(Trial(peer, layout, few.throughput(load)))
+    best = max(trials, key=lambda trial: trial.throughput)
+    return await measure_peer(workload, peer, best.layout), trials
+
+
+def trial_table(workload: Workload, trials: Sequence[Trial]) -> Table:
+    return Table(
+        title=f"{workload.name}: the peers' layouts, tried on a few of the files",
+        columns=["Peer", "Layout", "Audio s/s" if workload.is_speech else "Images/s"],
+        rows=[[each.peer.name, str(each.layout), f"{each.throughput:.3g}"] for each in trials],
+    )
+
+
+def _batch(workload: Workload, layout: Layout) -> int:
+    """The workers share the waiting requests evenly."""
+    in_flight = min(workload.streams, len(workload.samples))
+    return math.ceil(in_flight / layout.workers) if layout.batched else 1
+
+
+async def _measure(
+    workload: Workload, send: Send, pid: int, program: str, role: Role, layout: str
+) -> Run:
+    load, memory = await with_peak_memory(pid, run_load(send, workload.samples, workload.streams))
+    score = word_error_rate if workload.is_speech else word_overlap
+    return Run(
+        workload=workload.name,
+        program=program,
+        role=role,
+        layout=layout,
+        files=len(workload.samples),
+        unit="audio s/s" if workload.is_speech else "images/s",
+        throughput=workload.throughput(load),
+        first_token_median=percentile(load.first_token_waits, 50),
+        latency_p95=percentile(load.latencies, 95),
+        memory_bytes=memory,
+        accuracy=score(workload.samples, load.texts),
+    )
