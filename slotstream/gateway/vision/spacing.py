@@ -45,7 +45,7 @@ class Spacer:
         if following in _AFTER_APOSTROPHE:
             return self._write("'", left=True, right=True)
         plural = self._last.endswith("s") and self._last not in _BEFORE_QUOTATION
-        if "'" not in self._open_quotes and (plural or not following):
+        if "'" not in self._open_quotes and plural:
             return self._write("'", left=True, right=False)
         return self._quote("'")
 
