@@ -1,4 +1,4 @@
-"""Compiles the step once for every batch size, and counts how often the compiler runs."""
+"""Compiles the step, for one row and for any larger number, and counts the compilations."""
 
 import os
 from collections.abc import Callable
@@ -6,33 +6,45 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental import _config as shape_config
 
 from decoder_svc.step import Decoder, step
 from model_runtime.native import cache_folder
 
 Step = Callable[[Decoder, Tensor], Tensor]
 
+_INDUCTOR = {
+    # More would mean a pool of processes, which stays and holds memory.
+    "compile_threads": 1,
+    # Checks in Python, around each of a step's many small kernels.
+    "size_asserts": False,
+    "alignment_asserts": False,
+}
+
 
 class CompiledStep:
+    """For one decoder only. Call it first with several rows."""
+
     def __init__(self) -> None:
         # torch's own default is under /tmp, which a reboot empties.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
         self.compilations = 0
-        self._step = torch.compile(step, backend=self._compile, fullgraph=True, dynamic=False)
+        options = {"guard_filter_fn": _keep_input_guards}
+        self._step = torch.compile(
+            step, backend=self._compile, fullgraph=True, dynamic=False, options=options
+        )
 
     def __call__(self, decoder: Decoder, inputs: Tensor) -> Tensor:
-        """The first call compiles, and must have more than one row."""
-        if self.compilations:
-            return self._step(decoder, inputs)
-        torch._dynamo.mark_dynamic(inputs, 1)
-        # Otherwise a single row would get a graph of its own, and double the time to start.
-        with shape_config.patch(backed_size_oblivious=True):
-            return self._step(decoder, inputs)
+        if not self.compilations:
+            torch._dynamo.maybe_mark_dynamic(inputs, 1)
+        return self._step(decoder, inputs)
 
-    def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any], **_: object) -> Any:
         from torch._inductor.compile_fx import compile_fx  # Seconds to import.
 
         self.compilations += 1
-        # More threads would mean a pool of processes, which stays and holds memory.
-        return compile_fx(graph, inputs, config_patches={"compile_threads": 1})
+        return compile_fx(graph, inputs, config_patches=_INDUCTOR)
+
+
+def _keep_input_guards(guards: list[Any]) -> list[bool]:
+    # The decoder is frozen, and checking each of its tensors again would be a tenth of a step.
+    return [guard.name == "inputs" or guard.guard_type == "SHAPE_ENV" for guard in guards]

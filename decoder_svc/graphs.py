@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from decoder_svc.compilation import Step
-from decoder_svc.rows import BEST, OUTPUT_WIDTH, Outcome, Row, plain_row
+from decoder_svc.rows import BEST, OUTPUT_WIDTH, Outcome, Row, plain_row, write_rows
 from decoder_svc.step import Decoder
 
 Launch = Callable[[], None]
@@ -37,7 +37,7 @@ class _Bucket:
     def __init__(self, decoder: Decoder, step: Step, size: int) -> None:
         device = decoder.pool.selves.device
         pinned = device.type == "cuda"
-        staged = torch.zeros((len(Row._fields), size), dtype=torch.float64, pin_memory=pinned)
+        staged = torch.zeros((len(Row._fields), size), dtype=torch.int64, pin_memory=pinned)
         results = torch.zeros((size, OUTPUT_WIDTH), pin_memory=pinned)
         inputs = torch.zeros_like(staged, device=device)
 
@@ -47,7 +47,7 @@ class _Bucket:
 
         # `eager` also keeps the buffers alive, whose addresses a graph knows but does not own.
         self.launch = self.eager = launch
-        self.rows = staged.numpy().T
+        self.staged = staged.numpy()
         self.results = results.numpy()
 
 
@@ -65,7 +65,7 @@ class Buckets:
         # Largest first, so that the smaller graphs fit in the memory that it leaves. Without
         # graphs, a size or two warm up them all.
         for bucket in reversed(self._buckets if capture else self._buckets[:2]):
-            bucket.rows[:] = self._spare
+            write_rows([self._spare], bucket.staged)
             bucket.launch()  # Compilers and libraries set themselves up outside the capture.
             if capture:
                 bucket.launch = capture(bucket.launch)
@@ -73,8 +73,8 @@ class Buckets:
 
     def launch(self, rows: Sequence[Row[float]]) -> None:
         bucket = self._buckets[bisect.bisect_left(self._sizes, len(rows))]
-        bucket.rows[: len(rows)] = rows
-        bucket.rows[len(rows) :] = self._spare
+        spares = [self._spare] * (len(bucket.results) - len(rows))
+        write_rows([*rows, *spares], bucket.staged)
         bucket.launch()
         self._launched = bucket, rows
 

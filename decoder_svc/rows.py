@@ -1,6 +1,10 @@
 """What the scheduler hands to a step, and what it gets back. No torch."""
 
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from model_runtime.limits import MAX_BEAMS
 
@@ -36,6 +40,14 @@ class Row(NamedTuple, Generic[T]):
 
 
 INTEGER_FIELDS = Row._fields.index("repetition_penalty")
+
+
+def write_rows(rows: Sequence[Row[float]], inputs: NDArray[np.int64]) -> None:
+    """Fills a step's input, [fields, rows]. Fractions go as the bits of a float64, so that one
+    copy carries everything."""
+    fields = np.array(rows, dtype=np.float64).T
+    inputs[:INTEGER_FIELDS] = fields[:INTEGER_FIELDS]
+    inputs[INTEGER_FIELDS:].view(np.float64)[:] = fields[INTEGER_FIELDS:]
 
 
 def plain_row(token: int, position: int, self_slot: int, cross_slot: int) -> Row[float]:

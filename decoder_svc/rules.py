@@ -1,19 +1,22 @@
 """The decoding rules, as tensor masks. Each row has its own options; no rule branches on them."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from decoder_svc.rows import Row
 from decoder_svc.tables import NO_TOKEN, Tables
 from model_runtime.limits import MAX_PHRASE_TOKENS
-from model_runtime.spec import ModelSpec, Timestamps
+from model_runtime.spec import ModelSpec
 
 _CONTEXT = MAX_PHRASE_TOKENS - 1
 
 
-def apply_rules(scores: Tensor, row: Row[Tensor], tables: Tables, spec: ModelSpec) -> Tensor:
-    """`scores` is [rows, padded_vocab], and the row's fields are [rows, 1]."""
+def apply_rules(
+    logits: Tensor, origin: Tensor, row: Row[Tensor], tables: Tables, spec: ModelSpec
+) -> Tensor:
+    """`logits` is [rows, padded_vocab]. `origin`, from which the repetition penalty scales them,
+    and the row's fields are [rows, 1]."""
+    scores = logits + tables.banned[row.bans[:, 0]]
     nowhere = scores.shape[1] - 1  # Beyond the vocabulary, so a harmless place to write to.
     at = torch.arange(spec.max_tokens, device=scores.device)
     history = torch.where(at <= row.position, tables.tokens[row.self_slot[:, 0]], NO_TOKEN)
@@ -22,7 +25,8 @@ def apply_rules(scores: Tensor, row: Row[Tensor], tables: Tables, spec: ModelSpe
     generated = row.position + 1 - row.prompt_length
 
     seen = torch.where(history == NO_TOKEN, nowhere, history)
-    scores = scores.scatter(1, seen, _penalise(scores.gather(1, seen), row.repetition_penalty))
+    penalised = _penalise(scores.gather(1, seen) - origin, row.repetition_penalty) + origin
+    scores = scores.scatter(1, seen, penalised)
     phrases = tables.phrases[row.bans[:, 0]]
     bans = [
         torch.where(_repeats_ngram(history, recent, row.no_repeat_ngram_size), seen, nowhere),
@@ -30,12 +34,8 @@ def apply_rules(scores: Tensor, row: Row[Tensor], tables: Tables, spec: ModelSpe
         torch.where(generated == 0, tables.banned_first, nowhere),
         torch.where(generated < row.min_new_tokens, spec.stop_token, nowhere),
     ]
-    scores = scores.scatter(1, torch.cat(bans, dim=1), -torch.inf) + tables.banned[row.bans[:, 0]]
-    if spec.timestamps:
-        text = torch.where(at >= row.prompt_length, history, NO_TOKEN)
-        limits = _timestamp_limits(text, recent, generated, spec, spec.timestamps)
-        scores = _apply_timestamp_limits(scores, row.timestamps != 0, limits, spec.timestamps)
-    return scores
+    scores = scores.scatter(1, torch.cat(bans, dim=1), -torch.inf)
+    return _apply_timestamp_rules(scores, row, history, recent, spec) if spec.timestamps else scores
 
 
 def _penalise(scores: Tensor, penalty: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def _penalise(scores: Tensor, penalty: Tensor) -> Tensor:
 def _repeats_ngram(history: Tensor, recent: Tensor, size: Tensor) -> Tensor:
     """The positions whose token would end an n-gram for the second time. [rows, positions]"""
     length = history.shape[1]
-    padded = F.pad(history, (_CONTEXT, 0), value=NO_TOKEN - 1)
+    padded = torch.cat([torch.full_like(recent, NO_TOKEN - 1), history], dim=1)
     repeats = size > 0
     for back in range(1, _CONTEXT + 1):
         before = padded[:, _CONTEXT - back : _CONTEXT - back + length]
@@ -60,35 +60,34 @@ def _completes_phrase(phrases: Tensor, recent: Tensor) -> Tensor:
     return said & (phrases[:, :, 0] != NO_TOKEN)
 
 
-def _timestamp_limits(
-    text: Tensor, recent: Tensor, generated: Tensor, spec: ModelSpec, times: Timestamps
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The lowest other token, and the lowest and highest timestamp, that may come next.
-
-    Text starts with a timestamp. Later ones come in pairs, which end one segment and open the
-    next, or singly before the end of the text. They never go back, and no segment is empty.
-    """
+def _apply_timestamp_rules(
+    scores: Tensor, row: Row[Tensor], history: Tensor, recent: Tensor, spec: ModelSpec
+) -> Tensor:
+    """Text starts with a timestamp. Later ones come in pairs, which end one segment and open the
+    next, or singly before the end of the text. They never go back, and no segment is empty."""
+    times = spec.timestamps
+    assert times is not None
+    generated = row.position + 1 - row.prompt_length
+    starting = generated == 0
     after_timestamp = (generated >= 1) & (recent[:, :1] >= times.first)
     opened = after_timestamp & ((generated < 2) | (recent[:, 1:2] >= times.first))
     closed = after_timestamp & ~opened
-    latest = text.amax(dim=1, keepdim=True)  # Timestamps are the highest tokens.
-    earliest = torch.where(closed, latest, latest + 1).clamp(min=times.first)
-    return (
-        torch.where(generated == 0, times.first, torch.where(closed, spec.stop_token, 0)),
-        torch.where(opened, spec.vocab, earliest),
-        torch.where(generated == 0, times.first + times.max_initial, spec.vocab),
-    )
+    in_text = torch.arange(spec.max_tokens, device=scores.device) >= row.prompt_length
+    last = torch.where(in_text, history, NO_TOKEN).amax(dim=1, keepdim=True)  # They are highest.
+    earliest = torch.where(closed, last, last + 1).clamp(min=times.first)
+    latest = torch.where(starting, times.first + times.max_initial, spec.vocab)
 
-
-def _apply_timestamp_limits(
-    scores: Tensor, on: Tensor, limits: tuple[Tensor, Tensor, Tensor], times: Timestamps
-) -> Tensor:
-    # As floats, which hold token ids exactly and compare faster than int64 does.
-    lowest_other, earliest, latest = (limit.float() for limit in limits)
-    token = torch.arange(scores.shape[1], device=scores.device, dtype=torch.float32)
-    timely = (token >= earliest) & (token <= latest)
-    other = (token >= lowest_other) & (token < times.off)
-    # A timestamp comes next if all of them together are likelier than any other one token.
-    stamps = torch.where(timely, scores, -torch.inf)[:, times.first :].logsumexp(1, keepdim=True)
-    due = stamps > torch.where(other, scores, -torch.inf).amax(dim=1, keepdim=True)
-    return torch.where(~on | timely | (other & ~due), scores, -torch.inf)
+    # Words stand or fall together, so only the few tokens after them need a mask each.
+    words, rest = scores[:, : spec.stop_token], scores[:, spec.stop_token :]
+    token = torch.arange(spec.stop_token, scores.shape[1], device=scores.device)
+    timely = ~opened & (token >= earliest) & (token <= latest)
+    special = ~starting & (token < times.off)
+    no_words = starting | closed
+    # A timestamp is due if all of them together are likelier than any other one token.
+    best_word = torch.where(no_words, -torch.inf, words.amax(dim=1, keepdim=True))
+    best_special = torch.where(special, rest, -torch.inf).amax(dim=1, keepdim=True)
+    stamps = torch.where(timely, rest, -torch.inf).logsumexp(dim=1, keepdim=True)
+    due = stamps > torch.maximum(best_word, best_special)
+    on = row.timestamps != 0
+    words = words + torch.where(on & (no_words | due), -torch.inf, 0.0)
+    return torch.cat([words, torch.where(~on | timely | (special & ~due), rest, -torch.inf)], dim=1)

@@ -93,6 +93,7 @@ class Runner:
             self._warn("graph capture failed its self-test, so steps are not captured", error)
             return
         self._buckets, self.mode = buckets, "cuda-graphs"
+        self._warm_compilations += self.recompilations
 
     def _unpadded(self, decoder: Decoder, function: Step) -> Buckets:
         # Without graphs a spare row is pure cost, so every size is a bucket.

@@ -29,9 +29,10 @@ class Decoder:
 
 
 def step(decoder: Decoder, inputs: Tensor) -> Tensor:
-    """float64 [fields of Row, rows] -> float32 [rows, OUTPUT_WIDTH]."""
+    """int64 [fields of Row, rows] -> float32 [rows, OUTPUT_WIDTH]. See `write_rows`."""
     model, pool, attention = decoder.model, decoder.pool, decoder.attention
-    row = Row(*inputs[:INTEGER_FIELDS].long().unbind(), *inputs[INTEGER_FIELDS:].float().unbind())
+    fractions = inputs[INTEGER_FIELDS:].view(torch.float64).float()
+    row = Row(*inputs[:INTEGER_FIELDS].unbind(), *fractions.unbind())
 
     def attend_self(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         # All rows store before any attends, so one step can take several tokens of a prompt.
@@ -51,11 +52,11 @@ def _next_tokens(decoder: Decoder, logits: Tensor, row: Row[Tensor]) -> Tensor:
     probe = (logits.gather(1, row.probe_token) - total).exp()
     # As in transformers, beams apply the rules to log-probabilities, and do not normalise again.
     in_beam = row.in_beam != 0
-    scores = logits - torch.where(in_beam, total, 0)
-    scores = apply_rules(scores, row, decoder.tables, decoder.model.spec)
+    origin = torch.where(in_beam, total, 0)
+    scores = apply_rules(logits, origin, row, decoder.tables, decoder.model.spec)
     best, tokens = best_tokens(scores)
     left = best[:, :1] + (scores - best[:, :1]).exp().sum(dim=1, keepdim=True).log()
-    logprobs = best - torch.where(in_beam, 0, left)
+    logprobs = best - torch.where(in_beam, total, left)
     place = choose(best, tokens, row)
     ids = tokens.float()
     chosen = ids.gather(1, place), logprobs.gather(1, place)

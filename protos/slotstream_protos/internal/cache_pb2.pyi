@@ -117,7 +117,7 @@ class EvictRequest(google.protobuf.message.Message):
     dry_run: builtins.bool
     @property
     def request_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Leases of these requests, granted or waiting."""
+        """Leases of these requests, granted or waiting, and the cached slots that they used last."""
 
     def __init__(
         self,

@@ -1,0 +1,161 @@
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from cache_daemon.ledger import MAX_OVERTAKES, Ledger
+
+CROSS, SELVES = 3, 6
+WRITERS = st.sampled_from(["encoder", "decoder"])
+
+
+class Leases(RuleBasedStateMachine):
+    """Keeps its own account of who may touch which slot, and of what each slot really holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.ledger = Ledger(CROSS, SELVES)
+        self.all = []
+        self.media = {}  # of each lease
+        self.ended = set()
+        self.attached = []  # (lease, writer)
+        self.cross_holds = {}
+        self.self_holds = {}
+        self.passed = {}  # how many later leases were granted before each
+
+    def grant(self):
+        for lease in self.ledger.grant():
+            if lease.cross.content:
+                assert self.cross_holds[lease.cross.index] == self.media[lease]
+            self.self_holds[lease.selves[0]] = lease
+            for other in self.ledger.waiting:
+                self.passed[other] += other.generation < lease.generation
+
+    def owners(self):
+        writing = {lease for lease, _ in self.attached}
+        return [x for x in self.all if x.cross and (x not in self.ended or x in writing)]
+
+    @rule(
+        beams=st.integers(1, SELVES),
+        media=st.integers(0, 3),
+        reuse=st.booleans(),
+        urgent=st.booleans(),
+    )
+    def lease(self, beams, media, reuse, urgent):
+        lease = self.ledger.request("r", beams, bytes([media]) if reuse else b"", urgent)
+        self.all.append(lease)
+        self.media[lease], self.passed[lease] = media, 0
+        self.grant()
+
+    @precondition(lambda self: self.all)
+    @rule(data=st.data(), writer=WRITERS)
+    def attach(self, data, writer):
+        lease = data.draw(st.sampled_from(self.all))
+        allowed = self.ledger.attach(lease.generation, writer)
+        assert bool(allowed) == (lease.cross is not None and lease not in self.ended)
+        if allowed:
+            self.attached.append((lease, writer))
+
+    @precondition(lambda self: self.attached)
+    @rule(data=st.data())
+    def write_and_detach(self, data):
+        lease, writer = data.draw(st.sampled_from(self.attached))
+        self.attached.remove((lease, writer))
+        encodes = writer == "encoder" and not lease.cross.content
+        if encodes:
+            self.cross_holds[lease.cross.index] = self.media[lease]
+        self.ledger.detach(lease.generation, writer, content=int(encodes))
+        self.grant()
+
+    @precondition(lambda self: self.attached)
+    @rule(data=st.data())
+    def fork(self, data):
+        lease, _ = data.draw(st.sampled_from(self.attached))
+        self.self_holds[data.draw(st.sampled_from(lease.selves))] = self.self_holds[lease.selves[0]]
+
+    @precondition(lambda self: self.all)
+    @rule(data=st.data(), evict=st.booleans())
+    def end(self, data, evict):
+        lease = data.draw(st.sampled_from(self.all))
+        if lease not in self.ended:
+            self.ended.add(lease)
+            (self.ledger.evict if evict else self.ledger.release)(lease)
+            self.grant()
+
+    @rule(writer=WRITERS)
+    def writer_dies(self, writer):
+        for lease, who in self.attached:
+            if who == writer == "encoder" and not lease.cross.content:
+                self.cross_holds[lease.cross.index] = "half written"
+        self.attached = [pair for pair in self.attached if pair[1] != writer]
+        self.ledger.bury(writer)
+        self.grant()
+
+    @invariant()
+    def every_self_slot_has_one_owner_or_is_free(self):
+        held = [slot for lease in self.owners() for slot in lease.selves]
+        assert sorted(held + self.ledger.free_selves) == list(range(SELVES))
+        assert all(self.self_holds[lease.selves[0]] is lease for lease in self.owners())
+
+    @invariant()
+    def a_cross_slot_is_shared_only_when_written_and_only_for_the_same_media(self):
+        for cross in self.ledger.cross:
+            users = [lease for lease in self.owners() if lease.cross is cross]
+            assert cross.users == len(users)
+            if len(users) > 1:
+                assert {self.media[lease] for lease in users} == {self.cross_holds[cross.index]}
+
+    @invariant()
+    def none_starves(self):
+        assert all(count <= MAX_OVERTAKES for count in self.passed.values())
+
+    def teardown(self):
+        for writer in ("encoder", "decoder"):
+            self.writer_dies(writer)
+        while owners := self.owners():
+            self.ended.add(owners[0])
+            self.ledger.release(owners[0])
+            self.grant()
+        assert not self.ledger.waiting and not self.ledger.granted
+        assert len(self.ledger.free_selves) == SELVES
+
+
+TestLeases = Leases.TestCase
+TestLeases.settings = settings(
+    max_examples=150, stateful_step_count=50, derandomize=True, deadline=None, database=None
+)
+
+
+def test_urgent_leases_go_first_but_not_for_ever():
+    ledger = Ledger(1, 1)
+    holder = ledger.request("holder", 1)
+    ledger.grant()
+    ledger.request("batch", 1)
+    order = []
+    for _ in range(MAX_OVERTAKES + 2):
+        ledger.request("live", 1, urgent=True)
+        ledger.release(holder)
+        (holder,) = ledger.grant()
+        order.append(holder.request_id)
+    assert order == ["live"] * MAX_OVERTAKES + ["batch", "live"]
+
+
+def test_the_cached_slot_unused_for_longest_makes_room():
+    ledger = Ledger(2, 2)
+
+    def was_cached(key):
+        lease = ledger.request("r", 1, key)
+        ledger.grant()
+        cached = bool(lease.cross.content)
+        ledger.attach(lease.generation, "encoder")
+        ledger.detach(lease.generation, "encoder", content=1)
+        ledger.release(lease)
+        return cached
+
+    hits = [was_cached(key) for key in (b"a", b"b", b"a", b"c", b"a", b"b")]
+    assert hits == [False, False, True, False, True, False]
+
+
+def test_more_beams_than_the_pool_holds_are_refused_with_the_limit():
+    with pytest.raises(ValueError, match="has 4 self slots"):
+        Ledger(2, 4).request("r", 5)

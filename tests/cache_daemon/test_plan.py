@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from cache_daemon.plan import plan_memory
+from model_runtime.checkpoint import open_checkpoint
+from model_runtime.devices import Runtime
+from model_runtime.errors import StartupError
+from model_runtime.replica import ReplicaConfig
+
+
+def plan(free, device="cpu", **config):
+    spec = open_checkpoint("openai/whisper-tiny", weights=False).spec
+    runtime = Runtime(torch.device(device), "float16")
+    return plan_memory(ReplicaConfig("tiny", "", **config), spec, runtime, int(free))
+
+
+def test_slots_follow_the_free_memory_up_to_what_is_useful():
+    plans = [plan(free) for free in (0.75e9, 0.85e9, 64e9)]
+    counts = [one.layout.cross_slots for one in plans]
+    assert 0 < counts[0] < counts[1] < counts[2] == 16
+    assert all(one.layout.total_bytes + one.reserved <= one.free for one in plans)
+    assert plan(64e9, "cuda").layout.cross_slots == 128
+
+
+def test_the_plan_is_told_in_one_line():
+    assert (
+        plan(8e9, slots=3, self_slots=7)
+        .describe()
+        .startswith("3 cross slots of 9.2 MB and 7 self slots of 2.8 MB make a pool of 58.9 MB")
+    )
+
+
+@pytest.mark.parametrize(("free", "config"), [(1e8, {}), (8e9, {"slots": 5000})])
+def test_too_little_memory_is_named(free, config):
+    with pytest.raises(StartupError, match=r"^too little memory for tiny: .* is free; .*$"):
+        plan(free, **config)

@@ -1,0 +1,1 @@
+from tests.support.toys import toy  # noqa: F401

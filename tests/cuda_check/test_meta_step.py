@@ -1,0 +1,103 @@
+"""The step on the `meta` device, under guards that refuse what a CUDA graph could not hold."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from cache_daemon.pool import Layout, Pool
+from decoder_svc import step as step_module
+from decoder_svc.attention import REFERENCE, triton_attention
+from decoder_svc.families import load_decoder
+from decoder_svc.rows import OUTPUT_WIDTH, Row
+from decoder_svc.tables import Tables
+from model_runtime.devices import Runtime
+
+pytestmark = pytest.mark.cuda_check
+
+META = torch.device("meta")
+aten = torch.ops.aten
+
+
+class NotCapturable(Exception):
+    pass
+
+
+class DeviceGuard(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default):
+            raise NotCapturable(f"{func} waits for the device")
+        if (kwargs or {}).get("device", META) not in (META, None):
+            raise NotCapturable(f"{func} makes a CPU tensor")
+        if func in (aten.index.Tensor, aten.index_put_.default) and any(
+            index is not None and index.dtype == torch.bool for index in args[1]
+        ):
+            raise NotCapturable("a boolean index waits for the device")
+        if any(isinstance(x, torch.Tensor) and not x.is_meta for x in tree_leaves((args, kwargs))):
+            raise NotCapturable(f"{func} reads a CPU tensor")
+        return func(*args, **(kwargs or {}))
+
+
+class HostGuard(TorchFunctionMode):
+    """Sees what is turned into a tensor before any operator runs."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor):
+            raise NotCapturable("a host constant is copied to the device")
+        if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(isinstance(index, list) for index in indices):
+                raise NotCapturable("a list index is copied to the device")
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.fixture(scope="module")
+def decoder(toy):
+    model = load_decoder(toy.checkpoint, Runtime(META, "float16"))
+    pool = Pool.allocate(Layout.of(toy.spec, torch.float16, 4, 8), META)
+    return step_module.Decoder(model, pool, Tables.create(toy.spec, 9, META), triton_attention())
+
+
+def guarded_step(decoder, rows):
+    inputs = torch.empty((len(Row._fields), rows), dtype=torch.int64, device=META)
+    with HostGuard(), DeviceGuard():
+        return step_module.step(decoder, inputs)
+
+
+@pytest.mark.parametrize("rows", [1, 12])
+@pytest.mark.parametrize("fallback", [False, True])
+def test_the_step_never_waits_for_the_host_or_touches_its_memory(decoder, rows, fallback):
+    decoder = dataclasses.replace(decoder, attention=REFERENCE) if fallback else decoder
+    output = guarded_step(decoder, rows)
+    assert (output.shape, output.dtype, output.device) == (
+        (rows, OUTPUT_WIDTH),
+        torch.float32,
+        META,
+    )
+
+
+FAULTS = {
+    "item": lambda scores: scores.max().item(),
+    "branch": lambda scores: 1 if scores.sum() > 0 else 0,
+    "cpu": lambda scores: scores.cpu(),
+    "arange": lambda scores: torch.arange(4),
+    "mask": lambda scores: scores.__setitem__(scores > 0, scores[0, 0]),
+    "list": lambda scores: scores[:, [1, 2]],
+    "constant": lambda scores: torch.tensor([1.0], device=scores.device),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_guards_catch_a_planted_fault(decoder, fault, monkeypatch):
+    best_tokens = step_module.best_tokens
+
+    def faulty(scores):
+        FAULTS[fault](scores)
+        return best_tokens(scores)
+
+    monkeypatch.setattr(step_module, "best_tokens", faulty)
+    with pytest.raises(NotCapturable):
+        guarded_step(decoder, rows=2)

@@ -1,0 +1,93 @@
+"""The real scheduler over a stand-in for capture, which freezes what a CUDA graph would."""
+
+import dataclasses
+import logging
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from decoder_svc import runner as runner_module
+from decoder_svc.attention import REFERENCE
+from decoder_svc.graphs import bucket_sizes
+from decoder_svc.runner import Runner
+from decoder_svc.step import step
+from model_runtime.devices import choose_runtime
+from model_runtime.errors import StartupError
+from model_runtime.replica import ReplicaConfig
+from tests.support.decoding import make_jobs, mixed_requests
+
+pytestmark = pytest.mark.cuda_check
+
+
+def trace_once(launch):
+    """Replays the same operators on the same buffers, with every Python value as it was."""
+    return make_fx(launch)()
+
+
+@pytest.fixture
+def few_buckets(monkeypatch):
+    monkeypatch.setattr(runner_module, "bucket_sizes", lambda most: [1, 8, most])
+
+
+@pytest.fixture
+def eager(toy):
+    runner = toy.runner
+    yield runner
+    toy.use(runner)
+
+
+def test_replayed_steps_give_the_eager_tokens_and_spare_rows_harm_no_slot(toy, eager, few_buckets):
+    requests = mixed_requests(toy.spec, windows=4)
+    requests.append((1, toy.prompt, {"temperature": 1.0, "seed": 4, "max_new_tokens": 9}))
+    requests.append((2, toy.prompt, {"allowed_tokens": (7, 8, 9), "max_new_tokens": 3}))
+    expected = toy.run(*make_jobs(toy, requests))
+    runner = Runner(toy.model, toy.pool)
+    runner.use_graphs(trace_once)
+    assert (runner.mode, runner.warnings) == ("cuda-graphs", [])
+    toy.use(runner)
+    jobs = make_jobs(toy, requests)
+    bystanders = slice(jobs[-1].slots[-1] + 1, toy.pool.scratch_self)
+    toy.pool.selves[:, :, bystanders] = 7
+    cross = toy.pool.cross.clone()
+    assert toy.run(*jobs, gap=2) == expected
+    assert toy.pool.selves[:, :, bystanders].unique().tolist() == [7]
+    assert torch.equal(toy.pool.cross, cross)
+
+
+def test_a_value_frozen_by_capture_fails_the_self_test_loudly(
+    toy, eager, few_buckets, monkeypatch, caplog
+):
+    def reads_on_the_host(decoder, inputs):
+        return step(decoder, torch.from_numpy(inputs.numpy().copy()))
+
+    expected = toy.run(toy.job(toy.hold(0, [0]), toy.prompt, max_new_tokens=5))
+    monkeypatch.setattr(runner_module, "step", reads_on_the_host)
+    runner = Runner(toy.model, toy.pool)
+    runner.use_graphs(trace_once)
+    assert runner.mode == "eager" and "differs from the eager step" in runner.warnings[0]
+    assert [record.levelno for record in caplog.records] == [logging.ERROR]
+    toy.use(runner)
+    assert toy.run(toy.job(toy.hold(0, [0]), toy.prompt, max_new_tokens=5)) == expected
+
+
+def test_a_kernel_that_reads_beyond_its_row_fails_the_self_test(toy):
+    def attend(queries, pool, layer, slots, positions):
+        return REFERENCE.attend(queries, pool, layer, slots, None)
+
+    runner = Runner(toy.model, toy.pool)
+    runner.use_kernel(lambda: dataclasses.replace(REFERENCE, name="faulty", attend=attend))
+    assert runner.decoder.attention is REFERENCE and "self-test" in runner.warnings[0]
+    runner.use_kernel(lambda: dataclasses.replace(REFERENCE, name="sound"))
+    assert runner.decoder.attention.name == "sound"
+
+
+def test_buckets_reach_the_largest_batch():
+    assert bucket_sizes(72) == [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 72]
+    assert bucket_sizes(12) == [1, 2, 4, 8, 12]
+
+
+def test_cuda_without_cuda_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(StartupError, match=r"--device cuda: .*no CUDA"):
+        choose_runtime(ReplicaConfig("m", "m", device="cuda"))

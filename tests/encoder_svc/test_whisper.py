@@ -1,0 +1,68 @@
+import logging
+
+import pytest
+import torch
+
+from benchmarks.random_models import start_prompt
+from benchmarks.rig import Rig
+from encoder_svc.interface import Window
+from model_runtime import native
+from model_runtime.devices import has_avx2
+from tests.support import media
+
+pytestmark = pytest.mark.skipif(not has_avx2(), reason="the tuned path needs AVX2")
+
+TINY = "openai/whisper-tiny"
+
+
+@pytest.fixture(scope="module")
+def tuned():
+    return Rig(TINY, precision="auto")
+
+
+def transcribe(rig, clip, full=False):
+    rig.pool.cross[:, :, 0] = torch.nan
+    rig.encode(clip.tobytes(), 0, full)
+    (tokens,) = rig.run(rig.job(rig.hold(0, [0]), start_prompt(rig.spec)))
+    return rig.checkpoint.tokenizer.decode(tokens).strip()
+
+
+def test_the_tuned_path_hears_the_same_with_the_cached_tail_and_without(tuned):
+    assert (tuned.runtime.precision, tuned.pool.cross.dtype) == ("int8", torch.float16)
+    clip = media.clip_a()
+    assert transcribe(tuned, clip) == transcribe(tuned, clip, full=True) == media.TEXT_A
+
+
+def test_the_tail_spares_all_but_the_audio_and_a_margin(tuned):
+    def positions(seconds, full=False):
+        return tuned.encoder.encode([Window(media.silence(seconds).tobytes(), full)]).shape[1]
+
+    assert [positions(0), positions(2), positions(29), positions(2, True)] == [150, 250, 1500, 1500]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"precision": "float32", "cached_tail": True},
+        {"precision": "int8"},
+        {"precision": "auto", "cached_tail": False},
+    ],
+)
+def test_the_tail_is_not_used_where_it_was_not_asked_for_and_never_in_float32(config):
+    encoder = Rig(TINY, slots=1, self_slots=1, **config).encoder
+    assert encoder.encode([encoder.blank()]).shape[1] == 1500
+
+
+def test_without_a_compiler_the_same_step_runs_uncompiled_and_the_log_says_so(monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(native, "load", native.load.__wrapped__)
+    with caplog.at_level(logging.WARNING):
+        rig = Rig(TINY, precision="auto", compile=True)
+    assert (rig.runner.mode, rig.runner.decoder.attention.name) == ("eager", "sdpa")
+    assert "no C++ compiler" in caplog.text
+    assert transcribe(rig, media.clip_a()) == media.TEXT_A
+
+
+def test_a_window_of_over_30_seconds_is_refused_not_cut(tuned):
+    with pytest.raises(ValueError, match="30 s"):
+        tuned.encoder.check(Window(media.silence(30.1).tobytes()))
