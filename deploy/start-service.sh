@@ -25,6 +25,10 @@ appendonly no
 CONF
 setsid --fork bash "$deploy/keep-redis.sh" "$state/redis.conf" \
   </dev/null >>"$state/redis.log" 2>&1
+for _ in {1..100}; do
+  redis-cli -h "$node_ip" -p "$redis_port" ping &>/dev/null && break
+  sleep 0.1
+done
 
 # Secrets go in the environment: other users can read a command line.
 SLOTSTREAM_API_KEYS=$(<"$state/api-key") \

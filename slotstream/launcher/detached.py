@@ -8,18 +8,19 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 from ray.util import get_placement_group, list_named_actors, remove_placement_group
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from model_runtime.errors import StartupError
 from slotstream.launcher import preflight
 from slotstream.launcher.actors import Failed
-from slotstream.launcher.placement import BUNDLE_PREFIX
+from slotstream.launcher.placement import BUNDLE_PREFIX, NORMAL_PRIORITY
 from slotstream.launcher.ray_session import cluster_gpus
 from slotstream.launcher.supervisor import Status, Supervisor
 from slotstream.launcher.watch import Actor, ActorLost
 from slotstream.settings import Settings
 
 _SUPERVISOR = "supervisor"
+# The one node that a cluster cannot lose, and that is never scaled away.
+_ON_THE_HEAD = {"node:__internal_head__": 0.001}
 _ANSWER_SECONDS = 20
 _NOT_RUNNING = "no detached Slotstream runs on this cluster"
 
@@ -30,10 +31,15 @@ def start(settings: Settings) -> tuple[str, str]:
         raise StartupError("Slotstream already runs on this cluster; `slotstream stop` ends it")
     preflight.check_surroundings(settings)
     settings, plan = preflight.plan_for_cluster(settings, *cluster_gpus())
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-    options = {"num_cpus": 0, "max_restarts": -1, "scheduling_strategy": here}
-    spawn = ray.remote(Supervisor).options(name=_SUPERVISOR, lifetime="detached", **options).remote
-    handle = spawn(settings, plan, secrets.token_urlsafe(32))
+    supervisor = ray.remote(Supervisor).options(
+        name=_SUPERVISOR,
+        lifetime="detached",
+        max_restarts=-1,
+        num_cpus=0,
+        resources=_ON_THE_HEAD,
+        runtime_env={"env_vars": NORMAL_PRIORITY},
+    )
+    handle = supervisor.remote(settings, plan, secrets.token_urlsafe(32))
     try:
         return asyncio.run(_wait_warm(Actor(handle, "the supervisor")))
     except BaseException:

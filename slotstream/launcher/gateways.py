@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from model_runtime.errors import StartupError
 from slotstream.gateway.directory import ReplicaRecord
 from slotstream.launcher.actors import Failed, LoggingActor
+from slotstream.launcher.placement import NORMAL_PRIORITY
 from slotstream.launcher.watch import Actor, ActorLost, first_of, pause_after, running_actor
 from slotstream.settings import Settings
 
@@ -105,6 +106,7 @@ class SupervisedGateway:
             options = {
                 "num_cpus": 0,
                 "lifetime": "detached",
+                "runtime_env": {"env_vars": NORMAL_PRIORITY},
                 "scheduling_strategy": NodeAffinitySchedulingStrategy(
                     await self._wait_for_node(), soft=False
                 ),

@@ -12,6 +12,8 @@ from model_runtime.replica import PROCESS_ENVIRONMENT, ReplicaConfig
 from slotstream.launcher.plan import Plan, PlannedReplica, share_out
 
 BUNDLE_PREFIX = "slotstream-bundle-"
+# Ray would run an actor at niceness 15, where any other busy program starves it.
+NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
 # Any fraction pins an actor to its bundle's GPU. Memory is divided by `memory_share`.
 _GPU_FRACTION = 0.001
 # How long Ray gets to place the bundles that fit, before the others count as waiting.
@@ -32,9 +34,9 @@ class Placement:
     def actor_options(self, replica: PlannedReplica, config: ReplicaConfig) -> dict[str, Any]:
         group = self._groups[replica.bundle]
         # Ray would leave an actor one thread.
-        environment = PROCESS_ENVIRONMENT | {"OMP_NUM_THREADS": str(config.threads)}
+        threads = {"OMP_NUM_THREADS": str(config.threads)}
         return {
-            "runtime_env": {"env_vars": environment},
+            "runtime_env": {"env_vars": PROCESS_ENVIRONMENT | NORMAL_PRIORITY | threads},
             "num_cpus": 0,
             "num_gpus": _GPU_FRACTION if "GPU" in self._plan.resources else 0,
             "scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0),

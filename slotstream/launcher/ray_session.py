@@ -60,23 +60,11 @@ def private_ray(gpus: int = 0) -> Iterator[None]:
     """Its processes die with the calling thread, so call it from one that lasts."""
     confine_to_loopback()
     import ray
-    from ray._private.node import Node
 
-    # Nothing is autoscaled and Ray's logs are not shown, so these would only cost memory and time.
-    for starter in ("start_monitor", "start_log_monitor"):
-        setattr(Node, starter, lambda _: None)
     with _guarded_folder() as folder:
         try:
             with _marking_children(folder):
-                _init(
-                    address="local",
-                    num_cpus=_usable_cores(),
-                    num_gpus=gpus,
-                    include_dashboard=False,
-                    object_store_memory=80 << 20,
-                    _temp_dir=folder,
-                    _system_config=dict(_PRIVATE_CONFIG),
-                )
+                _start(folder, gpus)
             yield
         finally:
             ray.shutdown()
@@ -95,8 +83,8 @@ def joined_cluster(address: str, namespace: str | None = None) -> Iterator[None]
                 raise ValueError("give HOST:PORT or auto")
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         _init(address=address, namespace=namespace)
-    except (OSError, ValueError, OverflowError, ray.exceptions.RayError) as error:
-        cause = " ".join(str(error).split())
+    except Exception as error:  # Such as RuntimeError, for a cluster with another version of Ray.
+        cause = _one_line(error)
         raise StartupError(f"cannot join the Ray cluster at {address}: {cause}") from error
     try:
         yield
@@ -109,6 +97,30 @@ def cluster_gpus() -> tuple[int, int]:
     import ray
 
     return int(ray.cluster_resources().get("GPU", 0)), int(ray.available_resources().get("GPU", 0))
+
+
+def _start(folder: str, gpus: int) -> None:
+    from ray._private.node import Node
+
+    # Nothing is autoscaled and Ray's logs are not shown, so these would only cost memory and time.
+    for starter in ("start_monitor", "start_log_monitor"):
+        setattr(Node, starter, lambda _: None)
+    try:
+        _init(
+            address="local",
+            num_cpus=_usable_cores(),
+            num_gpus=gpus,
+            include_dashboard=False,
+            object_store_memory=80 << 20,
+            _temp_dir=folder,
+            _system_config=dict(_PRIVATE_CONFIG),
+        )
+    except Exception as error:  # Ray raises nothing narrower.
+        raise StartupError(f"Ray did not start: {_one_line(error)}") from error
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
 
 
 def _usable_cores() -> int:

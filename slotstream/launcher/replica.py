@@ -78,6 +78,7 @@ class SupervisedReplica:
                 self._live(CacheDaemon, config, host),
                 self._keep_writer(Encoder, config, host),
                 self._keep_writer(Decoder, config, host),
+                self._until_moved(host),
             )
             await asyncio.sleep(pause_after(self._failed_starts))
 
@@ -90,6 +91,15 @@ class SupervisedReplica:
             await asyncio.sleep(1)
         self.host, self.waiting = place[0], False
         return place
+
+    async def _until_moved(self, host: str) -> None:
+        """Ray may notice a lost node later than we do, when we are already starting there again."""
+        while True:
+            await asyncio.sleep(2)
+            if not self.ready:
+                place = await self._placement.locate(self.planned)
+                if place is None or place[0] != host:
+                    return
 
     async def _keep_writer(self, role: Role, config: ReplicaConfig, host: str) -> NoReturn:
         while True:

@@ -52,7 +52,7 @@ class Supervisor(LoggingActor):
         for index in range(settings.gateways):
             name = f"gateway-{index}"
             self._gateways.append(SupervisedGateway(name, settings, token, self._gateways))
-        # Clients know the first gateway by the address of the node on which `serve` ran.
+        # The first gateway is on the head with us, whose address clients know.
         self._gateways[0].node = ray.get_runtime_context().get_node_id()
         self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._warm = asyncio.Event()

@@ -41,7 +41,7 @@ class Server:
     def __init__(self, log):
         self._log = log
         # One cross slot, so that each window takes over the slot of the one before.
-        options = ["--slots", "1", "--hang-seconds", "6"]
+        options = ["--slots", "1", "--hang-seconds", "10"]
         with log.open("w") as file:
             self.process = subprocess.Popen(
                 [*COMMAND, "serve", *TINY, *options],
@@ -117,6 +117,7 @@ def test_three_actors_transcribe_and_only_they_load_torch(served):
     with_torch = [p.pid for p in living() if "libtorch" in Path(f"/proc/{p.pid}/maps").read_text()]
     assert sorted(with_torch) == sorted(pids)
     assert not living("ray::IDLE")
+    assert {psutil.Process(pid).nice() for pid in pids} == {psutil.Process().nice()}
 
 
 def test_the_actors_lines_reach_the_terminal_without_rays(served):
@@ -205,6 +206,7 @@ def test_a_stopped_writers_slot_has_no_next_owner_until_it_resumes(served, refer
         following = served.client.transcribe_stream(SPEECH, language="en", request_id="next")
         next(following)
         eventually(lambda: [r.state for r in served.admin.list_requests()] == ["queued"], 3)
+        assert {slot.state for slot in served.admin.list_slots()} == {"quarantined"}
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             decoder.resume()
