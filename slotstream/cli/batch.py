@@ -1,6 +1,7 @@
 """Runs `transcribe` or `caption` over any number of files."""
 
 import asyncio
+import io
 import sys
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
@@ -159,7 +160,8 @@ class _Runner:
         return "".join(label + line for line in result.splitlines(keepends=True))
 
     async def _request(self, path: Path) -> Collector:
-        media = sys.stdin.buffer.raw if path == files.STDIN else path  # type: ignore[attr-defined]
+        # Unbuffered, because Python cannot exit while a thread holds the lock of sys.stdin.
+        media = io.FileIO(sys.stdin.fileno(), closefd=False) if path == files.STDIN else path
         # What was read from a pipe cannot be sent again.
         repeatable = path != files.STDIN and path.is_file()
         starts = 0

@@ -65,4 +65,5 @@ class Target:
         )
         source = (self.model or "").strip() or default_model(self.kind, settings.device)
         private = dict.fromkeys(["ray_address", "redis_url", "tls_cert", "tls_key"])
-        return settings.model_copy(update={"models": (ModelEntry(source=source),), **private})
+        model = ModelEntry.model_validate({"source": source})
+        return settings.model_copy(update={"models": (model,), **private})

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
@@ -11,7 +11,7 @@ from slotstream.cli import batch, files, flags
 from slotstream.cli.live import transcribe_live
 from slotstream.cli.target import Target
 from slotstream.cli.transcripts import Format, Writer
-from slotstream.client.options import Encoding, TranscribeOptions
+from slotstream.client.options import TranscribeOptions
 
 
 class _Encoding(StrEnum):
@@ -109,7 +109,7 @@ def transcribe(
     if live:
         if recordings != [files.STDIN] or output_dir or skip_existing:
             raise BadParameter("--live reads standard input (-) and writes standard output")
-        transcribe_live(target, sample_rate, cast(Encoding, encoding.value), options, writer)
+        transcribe_live(target, sample_rate, encoding.value, options, writer)
         return
     work = batch.Work(
         stream=lambda client, audio: client.transcribe_stream(audio, **options),

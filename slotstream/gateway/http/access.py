@@ -11,7 +11,7 @@ from fastapi import Depends, HTTPException
 from starlette.requests import HTTPConnection
 
 from slotstream.gateway.core import Gateway
-from slotstream.gateway.keys import Caller
+from slotstream.gateway.keys import Caller, bearer_key
 
 
 async def _gateway(connection: HTTPConnection) -> Gateway:
@@ -43,8 +43,7 @@ async def require_admin(connection: HTTPConnection, gateway: TheGateway) -> None
 
 
 def _bearer(connection: HTTPConnection) -> str | None:
-    scheme, _, key = connection.headers.get("authorization", "").partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else None
+    return bearer_key(connection.headers.get("authorization", ""))
 
 
 def _refuse_other_origins(connection: HTTPConnection) -> None:

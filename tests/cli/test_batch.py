@@ -1,0 +1,192 @@
+"""`transcribe` and `caption` on files and folders."""
+
+import json
+import os
+import pty
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+
+import pytest
+
+from slotstream import Client
+from tests.support import command
+from tests.support.media import PHOTO, SPEECH, audio_bytes, clip_a, clip_b
+from tests.support.stack import eventually
+
+HOSTILE = "[bold red]x[blink] \x1b]0;owned\x07 \udcff é.flac"
+
+
+@pytest.fixture
+def run(monkeypatch, capfd):
+    return command.in_process(monkeypatch, capfd)
+
+
+@pytest.fixture
+def transcribe(run, speech_server):
+    return lambda *arguments: run("transcribe", *arguments, "--server", speech_server.address)
+
+
+@pytest.fixture(scope="module")
+def text(speech_client):
+    return speech_client.transcribe(SPEECH).text
+
+
+def contents(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def test_a_pipe_gets_only_the_final_text(transcribe, text):
+    assert transcribe(SPEECH) == (0, f"{text}\n", "")
+
+
+def test_a_recording_may_come_from_standard_input(speech_server, text):
+    process = command.start(
+        "transcribe", "-", "--server", speech_server.address, stdin=subprocess.PIPE
+    )
+    assert process.communicate(SPEECH.read_bytes()) == (f"{text}\n".encode(), b"")
+
+
+def test_a_terminal_shows_text_as_it_comes_and_no_escape_from_a_name(speech_server, tmp_path):
+    shutil.copy(SPEECH, tmp_path / HOSTILE)
+    ours, theirs = pty.openpty()
+    process = command.start(
+        *("transcribe", SPEECH, HOSTILE, "--server", speech_server.address),
+        stdout=theirs,
+        stderr=theirs,
+        cwd=tmp_path,
+        env=os.environ | {"TERM": "xterm", "COLUMNS": "240", "NO_COLOR": ""},
+    )
+    os.close(theirs)
+    shown = b""
+    with os.fdopen(ours, "rb", buffering=0) as screen, pytest.raises(OSError):  # EIO, at its end.
+        while True:
+            shown += screen.read(4096)
+    assert process.wait() == 0
+    assert re.search(rb"\x1b\[2m *The", shown), "no provisional text"
+    assert b"0/2" in shown, "no progress bar"
+    assert b"[bold red]x[blink] \\x1b]0;owned\\x07" in shown
+    assert b"\x1b]0" not in shown
+
+
+def test_json_has_one_object_a_line_in_the_order_of_the_arguments(transcribe, text, tmp_path):
+    odd = shutil.copy(SPEECH, tmp_path / HOSTILE)
+    (tmp_path / "short").write_bytes(audio_bytes(clip_a()))
+    status, out, _ = transcribe(odd, tmp_path / "short", "--format", "json", "--word-timestamps")
+    first, second = map(json.loads, out.splitlines())
+    assert (status, first["file"], first["text"]) == (0, str(odd), text)
+    assert second["segments"][0]["words"][1]["word"] == " morning"
+
+
+def test_subtitles_keep_to_the_line_width(transcribe):
+    _, out, _ = transcribe(SPEECH, "--format", "vtt", "--max-line-width", "20")
+    header, *lines = (line for line in out.splitlines() if line and "-->" not in line)
+    assert header == "WEBVTT" and len(lines) > 6 and max(map(len, lines)) <= 20
+
+
+def test_bad_files_are_reported_while_the_rest_finish(transcribe, text, tmp_path):
+    folder, out = tmp_path / "in", tmp_path / "out"
+    (folder / "week 2").mkdir(parents=True)
+    shutil.copy(SPEECH, folder / "week 2/talk.flac")
+    (folder / "broken.mp3").write_text("not audio")
+    (folder / "gone.mp3").symlink_to("nowhere")
+    status, printed, said = transcribe(folder, "--output-dir", out, "--concurrency", "1")
+    assert (status, printed) == (1, "")
+    assert contents(out) == {"week 2/talk.flac.txt": f"{text}\n".encode()}
+    gone, broken, summary = said.splitlines()
+    assert gone == f"error: {folder}/gone.mp3: No such file or directory"
+    assert broken.startswith(f"error: {folder}/broken.mp3: ")
+    assert summary == "1 done, 0 skipped, 2 failed"
+
+
+@pytest.mark.parametrize("format", ["srt", "json"])
+def test_a_run_that_is_killed_and_run_again_gives_the_same_files(
+    transcribe, speech_server, tmp_path, format
+):
+    folder, whole, broken = tmp_path / "in", tmp_path / "whole", tmp_path / "broken"
+    folder.mkdir()
+    for number in range(6):
+        (folder / f"{number}.wav").write_bytes(audio_bytes((clip_a, clip_b)[number % 2]()))
+    arguments = folder, "--format", format, "--skip-existing", "--output-dir"
+    assert transcribe(*arguments, whole)[0] == 0
+
+    process = command.start(
+        "transcribe", *arguments, broken, "--server", speech_server.address, "--concurrency", "1"
+    )
+    eventually(lambda: len(list(broken.glob(f"*.{format}"))) >= 2)
+    process.kill()
+    process.communicate()
+    kept = len(list(broken.glob(f"*.{format}")))
+    assert kept < 6
+    status, _, said = transcribe(*arguments, broken)
+    assert (status, said) == (0, f"{6 - kept} done, {kept} skipped, 0 failed\n")
+    assert contents(broken) == contents(whole)
+    speech_server.wait_idle()
+
+
+def test_a_warming_and_then_a_busy_server_is_waited_for(stack, text):
+    models, stop = stack.models[:1], threading.Event()
+    with stack.gateway(models, replicas=[], max_requests=1) as server:
+        process = command.start("transcribe", SPEECH, "--server", server.address, text=True)
+        assert "warming up" in process.stderr.readline()
+        with Client(server.address) as client:
+            process.send_signal(signal.SIGSTOP)  # So that the other call gets the one place.
+            server.publish([stack.replica(models[0]).record])
+            server.run(server.running.wait_ready())
+            other = client.transcribe_live(iter(stop.wait, True))
+            next(other)
+            process.send_signal(signal.SIGCONT)
+            assert "queue is full" in process.stderr.readline()
+            stop.set()
+            assert process.communicate() == (f"{text}\n", "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["--model", "absent"], 3, "'absent' is not served"),
+        (["--language", "klingon"], 3, "klingon"),
+        (["--format", "doc"], 2, "'doc' is not one of"),
+        (["--format", "srt"], 2, "need --output-dir"),
+        (["--skip-existing"], 2, "needs --output-dir"),
+        (["--tls-ca", "absent.pem"], 1, "absent.pem: No such file"),
+    ],
+)
+def test_what_every_file_would_meet_is_told_once(transcribe, arguments, status, cause):
+    stopped, printed, said = transcribe(SPEECH, PHOTO, *arguments)
+    assert (stopped, printed, said.count("\n")) == (status, "", 1)
+    assert said.startswith("error: ") and cause in said
+
+
+def test_a_file_past_the_size_limit_fails_alone(run, stack, tmp_path, text):
+    (tmp_path / "large.wav").write_bytes(bytes(2_000_000))
+    with stack.gateway(stack.models[:1], max_upload_bytes=1_000_000) as server:
+        status, out, said = run(
+            "transcribe", tmp_path / "large.wav", SPEECH, "--server", server.address
+        )
+    assert (status, out) == (1, f"{SPEECH}: {text}\n")
+    assert "large.wav: the file is larger than the limit" in said
+
+
+def test_an_absent_server_is_one_line(run):
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{held.getsockname()[1]}"
+        status, _, said = run("caption", PHOTO, "--server", address, "--wait", "0.1")
+    assert (status, said.count("\n")) == (3, 1)
+    assert said.startswith(f"error: cannot reach a server at {address}")
+
+
+def test_a_missing_file_is_told_before_any_service_starts(run):
+    assert run("caption", "absent.jpg") == (1, "", "error: absent.jpg: No such file or directory\n")
+
+
+def test_each_prompt_gives_a_line_of_caption(run, server):
+    prompts = "--prompt", "a photograph of", "--prompt", "this is"
+    status, out, _ = run("caption", PHOTO, *prompts, "--server", server.address)
+    first, second = out.splitlines()
+    assert status == 0 and first.startswith("a photograph of") and second.startswith("this is")

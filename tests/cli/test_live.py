@@ -1,0 +1,53 @@
+import json
+import signal
+import subprocess
+
+import pytest
+
+from tests.support import command
+from tests.support.media import audio_bytes, clip_a, clip_b, pcm16, silence
+
+
+@pytest.fixture
+def live(speech_server):
+    started = []
+
+    def start(*arguments):
+        arguments = "-", "--live", "--server", speech_server.address, *arguments
+        started.append(command.start("transcribe", *arguments, stdin=subprocess.PIPE))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+def say(process, *parts):
+    process.stdin.write(b"".join(map(pcm16, parts)))
+    process.stdin.flush()
+
+
+def test_a_line_comes_at_each_pause_and_the_last_words_when_the_input_closes(live):
+    process = live("--format", "json")
+    say(process, clip_a(), silence(2))
+    first = json.loads(process.stdout.readline())
+    assert "morning train" in first["text"] and first["start"] < first["end"] < 5
+    rest, said = process.communicate(pcm16(clip_b()))
+    assert (process.returncode, said) == (0, b"")
+    assert "beautiful" in json.loads(rest.splitlines()[-1])["text"]
+
+
+def test_ctrl_c_closes_the_input_and_still_gives_the_last_words(live):
+    process = live()
+    # More than a pipe holds follows the words, so they have been read when the write returns.
+    say(process, clip_a(), clip_b())
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 0
+    assert b"morning train" in process.stdout.read()
+
+
+def test_a_file_with_a_header_is_refused_and_not_heard_as_noise(live):
+    process = live()
+    printed, said = process.communicate(audio_bytes(clip_a(), rate=44_100))
+    assert (process.returncode, printed, said.count(b"\n")) == (2, b"", 1)
+    assert b"raw samples" in said

@@ -1,0 +1,154 @@
+"""The official SDK, with only its base URL changed."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import pytest
+
+from slotstream import Client, to_srt, to_vtt
+from tests.support.media import SPEECH, audio_bytes, noise, speech
+from tests.support.stack import eventually
+
+
+def sdk(server, key="unused", retries=0):
+    url = f"http://{server.http_address}/v1"
+    return openai.OpenAI(base_url=url, api_key=key, max_retries=retries)
+
+
+@pytest.fixture(scope="module")
+def create(speech_server):
+    def create(file=SPEECH, model="whisper-1", **fields):
+        return client.audio.transcriptions.create(file=file, model=model, **fields)
+
+    with sdk(speech_server) as client:
+        yield create
+
+
+@pytest.fixture(scope="module")
+def expected(speech_client):
+    return speech_client.transcribe(SPEECH)
+
+
+@pytest.fixture(scope="module")
+def lecture():
+    return "lecture.wav", audio_bytes(np.tile(speech(), 60))
+
+
+def test_each_format_holds_the_same_transcript(create, expected):
+    assert "morning train" in expected.text
+    assert create().text == expected.text
+    assert create(model="", temperature=0, response_format="text") == f"{expected.text}\n"
+    assert create(response_format="srt") == to_srt(expected.segments)
+    assert create(response_format="vtt") == to_vtt(expected.segments)
+
+
+def test_verbose_json_fits_the_sdks_schema(create, expected):
+    answer = create(response_format="verbose_json", timestamp_granularities=["word", "segment"])
+    checked = type(answer).model_validate(answer.to_dict())
+    assert (checked.language, checked.duration) == ("english", expected.duration)
+    assert "".join(segment.text for segment in checked.segments).strip() == checked.text
+    assert " ".join(word.word for word in checked.words) == expected.text
+    assert checked.usage.seconds - 1 < expected.duration <= checked.usage.seconds
+    assert create(response_format="verbose_json").words is None
+
+
+def test_the_streams_deltas_add_up_to_its_final_text(create, expected):
+    *deltas, done = create(stream=True)
+    assert {event.type for event in deltas} == {"transcript.text.delta"}
+    assert done.type == "transcript.text.done"
+    assert "".join(event.delta for event in deltas) == done.text == expected.text
+
+
+def test_a_stream_holds_no_text_that_was_retracted(create, speech_client):
+    # Thresholds that no text can pass, so that whatever is decoded is withdrawn.
+    strict = {"vad": False, "no_speech_threshold": 0, "logprob_threshold": 0, "max_new_tokens": 8}
+    kinds = {type(event).__name__ for event in speech_client.transcribe_stream(SPEECH, **strict)}
+    assert {"TextDelta", "Retract"} <= kinds
+    (done,) = create(stream=True, extra_body=strict)
+    assert done.text == ""
+
+
+def test_noise_gives_empty_text(create):
+    assert create(file=("noise.wav", audio_bytes(noise(2)))).text == ""
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # By OpenAI.
+def test_translations_ask_the_model_to_translate(speech_server, speech_client):
+    options = {"language": "de", "fallback": False, "max_new_tokens": 12}
+    answer = sdk(speech_server).audio.translations.create(
+        file=SPEECH, model="whisper-1", response_format="verbose_json", extra_body=options
+    )
+    translated = speech_client.transcribe(SPEECH, task="translate", **options)
+    assert (answer.task, answer.language, answer.text) == ("translate", "english", translated.text)
+    transcribed = speech_client.transcribe(SPEECH, **options)
+    scores = [result.segments[0].avg_logprob for result in (answer, translated, transcribed)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4) != scores[2]
+
+
+def test_models_are_listed_under_every_name(speech_server):
+    models = sdk(speech_server).models
+    assert [model.id for model in models.list()] == ["tiny", "openai/whisper-tiny", "whisper-1"]
+    assert models.retrieve("openai/whisper-tiny").root == "tiny"
+    with pytest.raises(openai.NotFoundError):
+        models.retrieve("absent")
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "param", "cause"),
+    [
+        ({"model": "gpt-4o-transcribe"}, 404, None, "served: tiny"),
+        ({"file": ("a.mp3", b"")}, 400, None, "empty"),
+        ({"file": ("a.mp3", b""), "stream": True}, 400, None, "empty"),
+        ({"language": "klingon"}, 400, None, "klingon"),
+        ({"temperature": "warm"}, 400, "temperature", "number"),
+        ({"temperature": "nan"}, 400, None, "temperature"),
+        ({"response_format": "diarized_json"}, 400, "response_format", "verbose_json"),
+        ({"response_format": "srt", "stream": True}, 400, "response_format", "streaming"),
+        ({"timestamp_granularities": ["word"]}, 400, "timestamp_granularities", "verbose_json"),
+        ({"include": ["logprobs"]}, 400, "include", "not supported"),
+    ],
+)
+def test_errors_have_openais_statuses_and_bodies(create, fields, status, param, cause):
+    with pytest.raises(openai.APIStatusError) as refused:
+        create(**fields)
+    error = refused.value
+    assert (error.status_code, error.type, error.param) == (status, "invalid_request_error", param)
+    assert cause in error.body["message"]
+
+
+def test_a_wrong_key_a_full_queue_and_a_warming_server_raise_the_sdks_own_errors(stack):
+    def transcribe(server, key):
+        sdk(server, key).audio.transcriptions.create(file=SPEECH, model="whisper-1")
+
+    stop = threading.Event()
+    with stack.gateway(stack.models[:1], api_keys=["sesame"], max_requests=1) as server:
+        with pytest.raises(openai.AuthenticationError, match="key is not valid"):
+            transcribe(server, "wrong")
+        with Client(server.address, api_key="sesame") as client:
+            other = client.transcribe_live(iter(stop.wait, True))
+            next(other)
+            with pytest.raises(openai.RateLimitError):
+                transcribe(server, "sesame")
+            stop.set()
+    with (
+        stack.gateway(stack.models[:1], replicas=[]) as server,
+        pytest.raises(openai.InternalServerError, match=r"503.*warming up"),
+    ):
+        transcribe(server, "unused")
+
+
+def test_the_sdk_does_not_retry_an_evicted_request(speech_server, speech_client, lecture):
+    create = sdk(speech_server, retries=2).audio.transcriptions.create
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(create, file=lecture, model="", extra_body={"request_id": "lecture"})
+        eventually(lambda: speech_client.evict(request_id="lecture").request_ids)
+        assert isinstance(call.exception(), openai.ConflictError)
+
+
+def test_an_error_in_the_middle_of_a_stream_is_raised(create, speech_client, lecture):
+    events = create(file=lecture, stream=True, extra_body={"request_id": "lecture"})
+    speech_client.evict(request_id="lecture")
+    with pytest.raises(openai.APIError, match="evicted"):
+        list(events)
