@@ -9,7 +9,7 @@ from slotstream.gateway.leases import evicted
 from slotstream.gateway.metrics import Metrics
 from slotstream.gateway.models import Catalog
 from slotstream.gateway.peers import Peer, Peers
-from slotstream.gateway.replicas import ANSWER_SECONDS, Replica, answer
+from slotstream.gateway.replicas import Replica
 from slotstream.gateway.routing import Router
 from slotstream_protos.internal.cache_pb2 import EvictRequest
 from slotstream_protos.v1.admin_pb2 import (
@@ -149,16 +149,10 @@ def _selects(query: EvictSlotsRequest, request_id: str, model: str, age: float) 
     return named and age >= query.older_than_seconds
 
 
-async def _ask_for_slots(replica: Replica, include_cached: bool) -> ListSlotsResponse | None:
-    query, metadata = ListSlotsRequest(include_cached=include_cached), replica.metadata
-    return await answer(replica.cache.ListSlots(query, metadata=metadata, timeout=ANSWER_SECONDS))
-
-
 async def _slots_of(replica: Replica, include_cached: bool) -> ListSlotsResponse:
-    query, metadata = GetStatsRequest(), replica.metadata
     listed, counts = await asyncio.gather(
-        _ask_for_slots(replica, include_cached),
-        answer(replica.decoder.CountTokens(query, metadata=metadata, timeout=ANSWER_SECONDS)),
+        replica.ask(replica.cache.ListSlots, ListSlotsRequest(include_cached=include_cached)),
+        replica.ask(replica.decoder.CountTokens, GetStatsRequest()),
     )
     if listed is None:
         return ListSlotsResponse(unreachable=[replica.name])
@@ -177,7 +171,7 @@ async def _evict_rest(
     if not query.request_id:
         order.cached_older_than_seconds = query.older_than_seconds
     if not query.idle:
-        listed = await _ask_for_slots(replica, include_cached=False)
+        listed = await replica.ask(replica.cache.ListSlots, ListSlotsRequest())
         if listed is None:
             return EvictSlotsResponse(unreachable=[replica.name])
         holders = {
@@ -192,8 +186,9 @@ async def _evict_rest(
 
 async def _evict_from(replicas: list[Replica], order: EvictRequest) -> EvictSlotsResponse:
     async def evict(replica: Replica) -> EvictSlotsResponse:
-        call = replica.cache.Evict(order, metadata=replica.metadata, timeout=ANSWER_SECONDS)
-        freed = await answer(call) or EvictSlotsResponse(unreachable=[replica.name])
+        freed = await replica.ask(replica.cache.Evict, order)
+        if freed is None:
+            return EvictSlotsResponse(unreachable=[replica.name])
         for slot in freed.slots:
             slot.replica = replica.name
         return freed

@@ -20,17 +20,19 @@ class Peer:
         self._stub: admin_pb2_grpc.AdminAsyncStub = admin_pb2_grpc.AdminStub(self.channel)  # type: ignore[assignment]
         self._metadata = token_metadata(token)
 
-    def list_requests(self) -> Awaitable[admin_pb2.ListRequestsResponse]:
+    async def list_requests(self) -> admin_pb2.ListRequestsResponse | None:
         query = admin_pb2.ListRequestsRequest()
-        return self._stub.ListRequests(query, metadata=self._metadata, timeout=ANSWER_SECONDS)
+        return await answer(self._stub.ListRequests, query, self._metadata, ANSWER_SECONDS)
 
-    def evict(self, query: admin_pb2.EvictSlotsRequest) -> Awaitable[admin_pb2.EvictSlotsResponse]:
+    async def evict(
+        self, query: admin_pb2.EvictSlotsRequest
+    ) -> admin_pb2.EvictSlotsResponse | None:
         # The peer may itself be waiting for a replica.
-        return self._stub.EvictSlots(query, metadata=self._metadata, timeout=2 * ANSWER_SECONDS)
+        return await answer(self._stub.EvictSlots, query, self._metadata, 2 * ANSWER_SECONDS)
 
-    def stats(self) -> Awaitable[admin_pb2.Stats]:
+    async def stats(self) -> admin_pb2.Stats | None:
         query = admin_pb2.GetStatsRequest()
-        return self._stub.GetStats(query, metadata=self._metadata, timeout=ANSWER_SECONDS)
+        return await answer(self._stub.GetStats, query, self._metadata, ANSWER_SECONDS)
 
 
 class Peers:
@@ -52,11 +54,11 @@ class Peers:
         return sum((Counter(peer.record.load) for peer in self._peers.values()), Counter())
 
     async def ask(
-        self, call: Callable[[Peer], Awaitable[_Answer]]
+        self, call: Callable[[Peer], Awaitable[_Answer | None]]
     ) -> tuple[list[_Answer], list[str]]:
         """The answers, and the names of the gateways that gave none."""
         peers = list(self._peers.values())
-        answers = await asyncio.gather(*(answer(call(peer)) for peer in peers))
+        answers = await asyncio.gather(*map(call, peers))
         silent = [p.record.gateway for p, got in zip(peers, answers, strict=True) if got is None]
         return [got for got in answers if got is not None], silent
 
@@ -64,5 +66,5 @@ class Peers:
         """Asks only a gateway that had this id a moment ago, so an ordinary request never waits."""
         holders = (p for p in self._peers.values() if request_id in p.record.request_ids)
         holder = next(holders, None)
-        listed = await answer(holder.list_requests()) if holder else None
+        listed = await holder.list_requests() if holder else None
         return listed is not None and any(r.request_id == request_id for r in listed.requests)

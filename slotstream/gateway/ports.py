@@ -18,6 +18,9 @@ from slotstream.settings import Settings
 GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + 2 * MAX_OPTIONS_BYTES),
+    # Past 1,000 calls that we have not yet seen, gRPC would cancel some without saying why.
+    ("grpc.server.max_pending_requests", 50_000),
+    ("grpc.server.max_pending_requests_hard_limit", 50_000),
     # Finds a client that has vanished, and lets clients look for us in the same way.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.ping_timeout_ms", 60_000),

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from slotstream.errors import SlotstreamError
 from slotstream.gateway.directory import ReplicaRecord
@@ -32,11 +33,13 @@ class ReplicaLost(SlotstreamError):
         super().__init__(grpc.StatusCode.UNAVAILABLE, message)
 
 
-async def answer(call: Awaitable[_Answer]) -> _Answer | None:
-    """None if the call fails, or its channel is closed under it."""
+async def answer(
+    method: Callable[..., Awaitable[_Answer]], query: Message, metadata: Any, timeout: float
+) -> _Answer | None:
+    """Makes a call. None if it fails, or its channel is closed before or during it."""
     try:
-        return await call
-    except grpc.aio.AioRpcError:
+        return await method(query, metadata=metadata, timeout=timeout)
+    except (grpc.aio.AioRpcError, grpc.aio.UsageError):
         return None
     except asyncio.CancelledError:
         if task_is_cancelled():
@@ -78,12 +81,19 @@ class Replica:
         """A call failed: no window comes here until the services have answered again."""
         self._suspected.set()
 
-    async def read_stats(self, timeout: float = ANSWER_SECONDS) -> ReplicaStats:
-        query = GetStatsRequest()
+    async def ask(
+        self,
+        method: Callable[..., Awaitable[_Answer]],
+        query: Message,
+        timeout: float | None = None,
+    ) -> _Answer | None:
+        return await answer(method, query, self.metadata, timeout or ANSWER_SECONDS)
+
+    async def read_stats(self, timeout: float | None = None) -> ReplicaStats:
         cache, encoder, decoder = await asyncio.gather(
-            answer(self.cache.GetStats(query, metadata=self.metadata, timeout=timeout)),
-            answer(self.encoder.GetStats(query, metadata=self.metadata, timeout=timeout)),
-            answer(self.decoder.GetStats(query, metadata=self.metadata, timeout=timeout)),
+            self.ask(self.cache.GetStats, GetStatsRequest(), timeout),
+            self.ask(self.encoder.GetStats, GetStatsRequest(), timeout),
+            self.ask(self.decoder.GetStats, GetStatsRequest(), timeout),
         )
         return ReplicaStats(
             replica=self.name,

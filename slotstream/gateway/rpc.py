@@ -12,11 +12,11 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from slotstream.errors import invalid
+from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway import uploads
 from slotstream.gateway.admin import OwnRequests
 from slotstream.gateway.core import Gateway
-from slotstream.gateway.keys import Caller
+from slotstream.gateway.keys import Caller, bearer_key
 from slotstream.gateway.results import collect_caption, collect_transcript
 from slotstream.gateway.statuses import status_of
 from slotstream_protos.v1 import admin_pb2, admin_pb2_grpc, models_pb2, speech_pb2, vision_pb2
@@ -81,7 +81,10 @@ class _Call:
     async def send(self, events: AsyncGenerator[Event, None]) -> None:
         async with contextlib.aclosing(events):
             async for event in events:
-                await self._context.write(event)
+                try:
+                    await self._context.write(event)
+                except grpc.aio.BaseError:
+                    return  # The client is gone.
 
     async def _read(self) -> Any:
         data = await self._context.read()
@@ -186,8 +189,6 @@ def _handler(gateway: Gateway, method: MethodDescriptor) -> "grpc.RpcMethodHandl
     async def handle(_: object, context: _Context) -> Message | None:
         try:
             return await serve(_Call(gateway, method, context))
-        except grpc.aio.BaseError:
-            return None  # A write failed, because the client is gone.
         except Exception as error:
             status = status_of(error, method.name)
             await context.abort(status.code, status.message)
@@ -200,8 +201,7 @@ def _handler(gateway: Gateway, method: MethodDescriptor) -> "grpc.RpcMethodHandl
 
 
 def _key(metadata: Any) -> str | None:
-    scheme, _, key = str(dict(metadata or ()).get("authorization", "")).partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else None
+    return bearer_key(dict(metadata or ()).get("authorization", ""))
 
 
 class ReflectionGuard(grpc.aio.ServerInterceptor):
@@ -216,8 +216,8 @@ class ReflectionGuard(grpc.aio.ServerInterceptor):
         if details.method.startswith("/grpc.reflection."):
             try:
                 self._gateway.authenticate(_key(details.invocation_metadata))
-            except Exception as error:
-                status = status_of(error, "reflection")
+            except SlotstreamError as error:
+                status = error
 
                 async def refuse(_: object, context: _Context) -> None:
                     await context.abort(status.code, status.message)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import BinaryIO
@@ -13,6 +14,7 @@ from slotstream.settings import Settings
 
 # Up to this much is written in less time than it takes to hand it to a thread.
 _SMALL_FILE_BYTES = 1 << 20
+_OUT_OF_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE}
 
 
 def stalled(seconds: float) -> SlotstreamError:
@@ -44,29 +46,32 @@ async def spool(
     chunks: AsyncIterator[bytes], size: int | None, settings: Settings
 ) -> AsyncIterator[BinaryIO]:
     """The whole upload, in a file that has no name and so cannot be left behind."""
-    with tempfile.TemporaryFile() as file:
-        await _receive(chunks, size, settings, file)
-        yield file
+    # Closing a file on a full disk fails too, so that error is caught outside it.
+    try:
+        with tempfile.TemporaryFile() as file:
+            await _receive(chunks, size, settings, file)
+            yield file
+    except OSError as error:
+        if error.errno not in _OUT_OF_ROOM:
+            raise
+        message = f"the server cannot store the upload: {error.strerror}"
+        raise SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message) from error
 
 
 async def _receive(
     chunks: AsyncIterator[bytes], size: int | None, settings: Settings, file: BinaryIO
 ) -> None:
     received = 0
-    try:
-        async with contextlib.aclosing(punctual(chunks, settings.upload_timeout)) as arriving:
-            async for chunk in arriving:
-                received += len(chunk)
-                check_size(received, settings)
-                if size is not None and received > size:
-                    raise invalid(f"the upload is longer than the {size:,} bytes announced")
-                if received <= _SMALL_FILE_BYTES:
-                    file.write(chunk)
-                else:
-                    await asyncio.to_thread(file.write, chunk)
-        file.seek(0)
-    except OSError as error:
-        message = f"the server cannot store the upload: {error.strerror}"
-        raise SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message) from error
+    async with contextlib.aclosing(punctual(chunks, settings.upload_timeout)) as arriving:
+        async for chunk in arriving:
+            received += len(chunk)
+            check_size(received, settings)
+            if size is not None and received > size:
+                raise invalid(f"the upload is longer than the {size:,} bytes announced")
+            if received <= _SMALL_FILE_BYTES:
+                file.write(chunk)
+            else:
+                await asyncio.to_thread(file.write, chunk)
+    file.seek(0)
     if size is not None and received < size:
         raise invalid(f"the upload ended after {received:,} of the {size:,} bytes announced")

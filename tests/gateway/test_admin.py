@@ -5,7 +5,7 @@ import grpc
 import numpy as np
 import pytest
 
-from slotstream.gateway import admin
+from slotstream.gateway import replicas
 from slotstream_protos.v1 import admin_pb2
 from tests.support import media
 from tests.support.calls import (
@@ -105,8 +105,8 @@ def test_eviction_racing_real_work_gives_aborted_or_a_whole_result(
     assert check_sound(api) == {"ABORTED": aborted, "OK": 9 - aborted}
 
 
-def test_selectors_narrow_each_other(server, reference_tokens):
-    with Api(server) as api:
+def test_selectors_narrow_each_other(stack, reference_tokens):
+    with stack.gateway() as server, Api(server) as api:
         old = started(api, "old")
         time.sleep(1)
         new = started(api, "new")
@@ -181,7 +181,7 @@ def test_a_hung_replica_is_named_and_hangs_no_call(
 ):
     api = serve([wired])
     with monkeypatch.context() as patch:
-        patch.setattr(admin, "ANSWER_SECONDS", 0.2)
+        patch.setattr(replicas, "ANSWER_SECONDS", 0.5)
         wired.cache.pause()
         victim = api.stream(request_id="victim")
         survivor = api.speech.Transcribe.future(transcribe_request())

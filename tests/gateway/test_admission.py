@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import signal
 import subprocess
 import sys
@@ -82,6 +83,19 @@ def test_ten_times_the_capacity_is_refused_while_health_and_admin_answer(
     assert check_sound(api) == {"OK": 4}
 
 
+def test_a_burst_of_thousands_is_refused_with_the_same_status(serve):
+    api = serve(max_requests=1)
+    upload = Upload(api)
+    next(upload.call)
+    # While the gateway is busy, the calls pile up inside gRPC.
+    busy = threading.Event()
+    api.server.loop.call_soon_threadsafe(busy.wait, 60)
+    calls = [api.stream(b"") for _ in range(2560)]
+    busy.set()
+    assert {call.code() for call in calls} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
+    upload.call.cancel()
+
+
 def test_a_full_queue_refuses_before_the_message_is_sent(serve):
     api = serve(max_requests=1)
     upload, never = Upload(api), threading.Event()
@@ -154,6 +168,14 @@ def test_an_upload_past_the_limit_is_refused_before_it_ends(serve, check_sound, 
         list(upload.call)
     assert spooled() == []
     assert check_sound(api) == {"INVALID_ARGUMENT": 1}
+
+
+def test_a_full_disk_is_named(serve, check_sound, monkeypatch):
+    api = serve()
+    with monkeypatch.context() as patch, fails("RESOURCE_EXHAUSTED", "No space left"):
+        patch.setattr(tempfile, "TemporaryFile", functools.partial(open, "/dev/full", "r+b"))
+        api.transcribe(clip()[:100])
+    assert check_sound(api) == {"RESOURCE_EXHAUSTED": 1}
 
 
 def test_a_client_killed_mid_upload_leaves_nothing(serve, check_sound, spooled):

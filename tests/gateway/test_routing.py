@@ -6,6 +6,8 @@ import dataclasses
 import pytest
 
 from slotstream.gateway.directory import ReplicaRecord
+from slotstream.gateway.leases import Lease
+from slotstream.gateway.replicas import Replica, ReplicaLost
 from tests.support.calls import (
     Wired,
     clip,
@@ -98,6 +100,28 @@ def test_text_sent_before_a_failure_is_retracted(wired, serve):
     assert next(event for event in call if event.HasField("retract")).retract.reason == "revised"
     tokens = [token for event in call for token in event.segment.tokens]
     assert tokens == tokens_of(api.transcribe(**options))
+
+
+def test_a_replica_that_was_just_dropped_counts_as_unreachable(stack, pair):
+    async def ask_after_closing():
+        replica = Replica(pair[0].record, stack.token, on_change=lambda: None)
+        assert (await replica.read_stats(60)).ready
+        await replica.close()
+        return await replica.read_stats()
+
+    assert not stack.run(ask_after_closing()).ready
+
+
+def test_a_window_that_breaks_every_replica_is_not_run_for_ever(serve, check_sound, monkeypatch):
+    async def fail(lease):
+        raise ReplicaLost("tiny-0")
+
+    api = serve()
+    with monkeypatch.context() as patch, fails("UNAVAILABLE", "tiny-0 failed"):
+        patch.setattr(Lease, "encode", fail)
+        api.transcribe()
+    assert api.stats().gateways[0].retries == 3
+    assert check_sound(api) == {"UNAVAILABLE": 1}
 
 
 def test_a_request_gives_up_when_no_replica_comes_back(stack, wired, serve):

@@ -55,6 +55,12 @@ def test_all_three_vision_calls_give_the_same_caption(server):
     assert (whole.model, len(whole.captions[0].tokens)) == ("blip", 3)
 
 
+def test_more_beams_than_the_pool_holds_are_refused_at_once(server):
+    request = vision_pb2.CaptionRequest(options={"decoding": {"num_beams": 13}})
+    with Api(server) as api, fails("INVALID_ARGUMENT", "from 1 to 12 for blip"):
+        next(api.vision.CaptionStream(request))
+
+
 def test_a_file_of_the_stated_size_fits_in_one_message(api, reference_tokens):
     def padded(size):
         padding = size - len(clip()) - 8

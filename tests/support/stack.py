@@ -103,6 +103,7 @@ class Replica:
 class Server:
     def __init__(self, stack, running):
         self.run = stack.run
+        self.loop = stack.loop
         self.running = running
         self.gateway = running.gateway
         self.address = running.address
