@@ -1,6 +1,5 @@
 """Checks a request's options against what its model can do."""
 
-import math
 from dataclasses import dataclass
 
 from model_runtime.families.whisper import WhisperSpec
@@ -18,6 +17,8 @@ class Thresholds:
     compression_ratio: float
     logprob: float
     no_speech: float
+    # The model often takes a lone word for silence. Only a request's own threshold drops it.
+    spare_clear_speech: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,11 +107,12 @@ def _read_thresholds(asked: speech_pb2.TranscribeOptions) -> Thresholds:
         ),
         logprob=asked.logprob_threshold if asked.HasField("logprob_threshold") else -1.0,
         no_speech=asked.no_speech_threshold if asked.HasField("no_speech_threshold") else 0.6,
+        spare_clear_speech=not asked.HasField("no_speech_threshold"),
     )
     # Written so that NaN fails each test.
     if not thresholds.compression_ratio > 0:
         raise invalid("compression_ratio_threshold must be above 0")
-    if not -math.inf <= thresholds.logprob <= 0:
+    if not thresholds.logprob <= 0:
         raise invalid("logprob_threshold must be at most 0")
     if not 0 <= thresholds.no_speech <= 1:
         raise invalid("no_speech_threshold must be from 0 to 1")

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from model_runtime.families.whisper import SECONDS_PER_POSITION
 from slotstream.gateway.leases import Lease
 from slotstream.gateway.speech import segments, words
-from slotstream.gateway.speech.fallback import Hypothesis, text_only
+from slotstream.gateway.speech.fallback import Hypothesis, decode, first_rules, text_only
 from slotstream.gateway.speech.options import Options
 from slotstream.gateway.speech.segments import Cue
 from slotstream.gateway.speech.windows import LONG_PAUSE, Window
@@ -18,6 +18,7 @@ from slotstream_protos.internal.decoder_pb2 import Rules
 
 # Seconds of speech after the last timestamp. Any less is the timestamp's own error.
 _UNSAID = 0.8
+_UNSAID_AT_LIMIT = 0.1
 # What a window must get through, in seconds and tokens, for its rest to get an encoder pass.
 _MIN_PROGRESS = 0.5
 _MIN_TOKENS = 8
@@ -32,6 +33,7 @@ class Passage:
     cues: list[Cue] = field(default_factory=list)
     rest: Window | None = None  # speech that the cues do not reach
     cut_short: bool = False  # by a token limit, with no way to go on
+    interrupted: bool = False  # the rest begins in the middle of a sentence
 
 
 @dataclass(frozen=True)
@@ -41,18 +43,28 @@ class PassageWriter:
     lease: Lease
     language: str
 
-    async def write(self, window: Window, hypothesis: Hypothesis) -> Passage:
+    async def write(self, window: Window, hypothesis: Hypothesis, said: list[int]) -> Passage:
+        """`said` is the text before, if that was interrupted."""
         cues = self._split(window, hypothesis)
-        if not hypothesis.stopped and self.options.timestamps:
-            cues = await self._close(cues, hypothesis, window.seconds)
+        if hypothesis.stopped and cues and window.seconds - cues[-1].end >= _UNSAID:
+            window = await measured(window)
+            if window.speech_after(cues[-1].end) >= _UNSAID:
+                cues = self._split(window, await self._with_last_segment(hypothesis))
+        interrupted = False
+        if self.options.timestamps and not hypothesis.stopped and cues and not cues[-1].closed:
+            interrupted = len(cues) == 1
+            cues = cues[:-1] or [await self._close(cues[0], hypothesis, window.seconds)]
+        if said and cues:
+            cues[0] = self._without_echo(cues[0], said)
         closed = bool(cues) and cues[-1].closed
         reached = cues[-1].end if closed else window.seconds
-        if self.options.word_timestamps or window.seconds - reached >= _UNSAID:
+        unsaid = _UNSAID if hypothesis.stopped else _UNSAID_AT_LIMIT
+        if self.options.word_timestamps or window.seconds - reached >= unsaid:
             window = await measured(window)
 
         rest = None
         cut_short = not hypothesis.stopped and not closed
-        if window.speech is not None and window.speech_after(reached) >= _UNSAID:
+        if window.speech is not None and window.speech_after(reached) >= unsaid:
             if reached >= _MIN_PROGRESS:
                 rest = window.after(reached)
             elif hypothesis.stopped:
@@ -61,7 +73,7 @@ class PassageWriter:
                 cut_short = True
         seconds = window.seconds if rest is None else reached
         cues = await self._time(segments.fit_to_window(cues, seconds), window, seconds)
-        return Passage(window, hypothesis, cues, rest, cut_short)
+        return Passage(window, hypothesis, cues, rest, cut_short, interrupted)
 
     def _split(self, window: Window, hypothesis: Hypothesis) -> list[Cue]:
         spec = self.options.spec
@@ -71,25 +83,49 @@ class PassageWriter:
         cues = segments.split_at_timestamps(spec, tokens, logprobs, window.seconds)
         return [cue for cue in cues if decode_text(self.tokenizer, cue.tokens).strip()]
 
-    async def _close(self, cues: list[Cue], hypothesis: Hypothesis, seconds: float) -> list[Cue]:
-        """Ends the text at a known time, after the token limit ended it just anywhere."""
-        if not cues or cues[-1].closed:
-            return cues
-        if len(cues) > 1:
-            return cues[:-1]
-        # There is no timestamp to go back to, so ask for one after the last whole word.
-        (cue,) = cues
+    async def _with_last_segment(self, hypothesis: Hypothesis) -> Hypothesis:
+        """Whisper opens a segment and leaves it empty if it thinks that the window's end cuts it.
+
+        Windows end at pauses, so it is made to say that segment, which saves an encoder pass.
+        """
+        spec, thresholds = self.options.spec, self.options.thresholds
+        rules = first_rules(self.options, hypothesis.prompt)
+        room = rules.max_new_tokens - len(hypothesis.tokens)
+        if min(hypothesis.tokens[-2:]) < spec.timestamps.first or room < _MIN_TOKENS:
+            return hypothesis
+        # The timestamp rules would start again at 0 s. The model gives timestamps without them.
+        rules.MergeFrom(Rules(max_new_tokens=room, min_new_tokens=1, num_beams=1))
+        rules.timestamps = False
+        prompt = hypothesis.prompt + hypothesis.tokens
+        more = await decode(self.lease, spec, self.tokenizer, prompt, rules)
+        timed = more.stopped and more.tokens[-1] >= spec.timestamps.first
+        if not (timed and more.passes(thresholds)):
+            return hypothesis
+        tokens, logprobs = hypothesis.tokens + more.tokens, hypothesis.logprobs + more.logprobs
+        return replace(hypothesis, tokens=tokens, logprobs=logprobs)
+
+    def _without_echo(self, cue: Cue, said: list[int]) -> Cue:
+        """A timestamp in the middle of a sentence can fall inside a word, which is heard twice."""
+        last = words.group_words(self.tokenizer, said)[-1]
+        first, *others = words.group_words(self.tokenizer, cue.tokens)
+        if not others or first.text.casefold() != last.text.casefold():
+            return cue
+        echo = first.token_count
+        return replace(cue, tokens=cue.tokens[echo:], logprobs=cue.logprobs[echo:])
+
+    async def _close(self, cue: Cue, hypothesis: Hypothesis, seconds: float) -> Cue:
+        """With no timestamp to go back to, asks the model for one after the last whole word."""
         partial = words.group_words(self.tokenizer, cue.tokens)[-1].token_count
         if len(cue.tokens) - partial < _MIN_TOKENS:
-            return cues
+            return cue
         spec = self.options.spec
         first = spec.timestamps.first
-        times = range(_position(cue.start), _position(seconds) + 1)
+        times = range(_position(min(cue.start, seconds)), _position(seconds) + 1)
         rules = Rules(max_new_tokens=1, allowed_tokens=[first + time for time in times])
         responses = self.lease.decode(hypothesis.prompt + hypothesis.tokens[:-partial], rules)
         (token,) = [token async for response in responses for token in response.tokens]
         end = (token - first) * SECONDS_PER_POSITION
-        return [Cue(cue.start, end, cue.tokens[:-partial], cue.logprobs[:-partial])]
+        return Cue(cue.start, end, cue.tokens[:-partial], cue.logprobs[:-partial])
 
     async def _time(self, cues: list[Cue], window: Window, seconds: float) -> list[Cue]:
         speech = window.speech or ()

@@ -51,31 +51,40 @@ class Transcriber:
     ) -> None:
         """Sends one passage, and more if decoding stops before the speech does."""
         rest: Window | None = window
+        said: list[int] = []
         while rest is not None:
-            passage = await self._survive_lost_replicas(rest, draft)
+            passage = await self._survive_lost_replicas(rest, said, draft)
             tokens = [token for cue in passage.cues for token in cue.tokens]
             draft.show(tokens, [logprob for cue in passage.cues for logprob in cue.logprobs])
             draft.forget()
             self._remember(passage, tokens)
             send(passage)
-            rest = passage.rest
+            rest, said = passage.rest, tokens if passage.interrupted else []
 
-    async def _survive_lost_replicas(self, window: Window, draft: Draft) -> Passage:
+    async def _survive_lost_replicas(
+        self, window: Window, said: list[int], draft: Draft
+    ) -> Passage:
         async for attempt in self._request.attempts():
             with attempt:
                 draft.retract("revised")
-                passage = await self._run(window, draft, full=False)
-                passage = passage or await self._run(window, draft, full=True)
+                passage = await self._run(window, said, draft, full=False)
+                passage = passage or await self._run(window, said, draft, full=True)
                 assert passage is not None
                 return passage
         raise AssertionError("the last attempt raises")
 
-    async def _run(self, window: Window, draft: Draft, *, full: bool) -> Passage | None:
-        """None: the text is bad, and the cached tail may be to blame."""
+    async def _run(
+        self, window: Window, said: list[int], draft: Draft, *, full: bool
+    ) -> Passage | None:
+        """`said` is the start of a sentence that the window goes on with.
+
+        None: the text is bad, and the cached tail may be to blame.
+        """
         options, channel = self._options, self.channels[window.channel]
         async with self._encoded(window, full=full) as lease:
             language = await channel.language.of(window, lease)
-            prompt = options.prompts.context(channel.earlier)
+            remembered = options.condition_on_previous_text
+            prompt = options.prompts.context(channel.earlier + ([] if remembered else said))
             prompt += options.prompts.start(language, timestamps=options.timestamps)
             rules = fallback.first_rules(options, prompt)
             hypothesis = await self._decode(lease, prompt, rules, draft)
@@ -96,7 +105,7 @@ class Transcriber:
                     self._request.count_fallback()
                 hypothesis = await self._fall_back(lease, hypothesis, rules, draft)
             writer = PassageWriter(options, self._tokenizer, lease, language)
-            return await writer.write(window, hypothesis)
+            return await writer.write(window, hypothesis, said)
 
     @contextlib.asynccontextmanager
     async def _encoded(self, window: Window, *, full: bool) -> AsyncIterator[Lease]:
@@ -117,6 +126,8 @@ class Transcriber:
     def _is_silent(self, window: Window, hypothesis: Hypothesis) -> bool:
         """The model's word for it is not enough: its text must be poor, or the detector agree."""
         thresholds = self._options.thresholds
+        if window.clear and thresholds.spare_clear_speech:
+            return False
         doubted = hypothesis.unsure(thresholds) or not window.speech
         return hypothesis.no_speech_prob > thresholds.no_speech and doubted
 

@@ -99,6 +99,11 @@ def speech_spans(probabilities: Samples) -> tuple[Span, ...]:
     return tuple(Span(start * FRAME_SECONDS, end * FRAME_SECONDS) for start, end in runs)
 
 
+def is_clear_speech(probabilities: Samples) -> bool:
+    """Whether the model is sure of at least a short word, which music and noise seldom make it."""
+    return int((probabilities > 0.95).sum()) >= 6
+
+
 def warm_up() -> None:
     """Loads the model. Blocking."""
     Detector().feed(np.zeros(FRAME, np.float32))

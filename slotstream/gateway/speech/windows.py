@@ -12,6 +12,7 @@ from slotstream.gateway.speech.vad import (
     Detector,
     Samples,
     Span,
+    is_clear_speech,
     speech_frames,
     speech_spans,
 )
@@ -30,6 +31,7 @@ class Window:
     offset: int  # samples before it in the recording
     channel: int = 0
     speech: tuple[Span, ...] | None = None  # from the window's start; None until measured
+    clear: bool = False  # the detector is sure of some of that speech
 
     @property
     def start(self) -> float:
@@ -40,7 +42,11 @@ class Window:
         return len(self.samples) / SAMPLE_RATE
 
     def measured(self) -> "Window":
-        return replace(self, speech=speech_spans(Detector().feed(self.samples)))
+        return self.heard_as(Detector().feed(self.samples))
+
+    def heard_as(self, probabilities: Samples) -> "Window":
+        spans = speech_spans(probabilities)
+        return replace(self, speech=spans, clear=is_clear_speech(probabilities))
 
     def speech_after(self, seconds: float) -> float:
         assert self.speech is not None
@@ -105,11 +111,8 @@ class Cutter:
 
     def unfinished(self) -> Window | None:
         """The speech that no window has taken yet. At the end of the input, the last window."""
-        if speech_frames(self._probabilities):
-            return self._window(len(self._samples))
-        if not self._measured and len(self._samples):
-            return Window(self._samples, self.offset, self._channel)
-        return None
+        left = speech_frames(self._probabilities) if self._measured else len(self._samples)
+        return self._window(len(self._samples)) if left else None
 
     def _skip_silence(self) -> list[tuple[int, int]]:
         runs = speech_frames(self._probabilities)
@@ -146,12 +149,13 @@ class Cutter:
         return earliest + int((cost + unused * _COST_PER_SECOND)[earliest:].argmin())
 
     def _window(self, length: int) -> Window:
-        if not self._measured:
-            return Window(self._samples[:length].copy(), self.offset, self._channel)
-        speech = speech_spans(self._probabilities[: length // FRAME])
-        if speech and length / SAMPLE_RATE - speech[-1].end >= LONG_PAUSE:
-            length = round((speech[-1].end + _MARGIN) * SAMPLE_RATE)
-        return Window(self._samples[:length].copy(), self.offset, self._channel, speech)
+        window = Window(self._samples[:length], self.offset, self._channel)
+        if self._measured:
+            window = window.heard_as(self._probabilities[: length // FRAME])
+        if window.speech and window.seconds - window.speech[-1].end >= LONG_PAUSE:
+            length = round((window.speech[-1].end + _MARGIN) * SAMPLE_RATE)
+        # A view would keep all that was held alive with it.
+        return replace(window, samples=window.samples[:length].copy())
 
     def _drop(self, frames: int) -> None:
         self._samples = self._samples[frames * FRAME :]
