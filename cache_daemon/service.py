@@ -108,8 +108,8 @@ class CacheService(cache_pb2_grpc.CacheServicer):
                 f" {self._runtime.uuid()}",
             )
         session = Session(hello)
-        welcome = cache_pb2.Welcome(pool=self._shared.export(), epoch=self._epoch)
-        session.send(DaemonMessage(welcome=welcome))
+        handle = b"" if hello.pid == os.getpid() else self._shared.export()
+        session.send(DaemonMessage(welcome=cache_pb2.Welcome(pool=handle, epoch=self._epoch)))
         for role in self._marked:
             session.send(DaemonMessage(marked=role))
         self._watch(self._serve_writer(session, messages))

@@ -1,6 +1,7 @@
 """Lets other processes map the pool: by CUDA IPC on a GPU, by shared memory on a CPU."""
 
 import contextlib
+import inspect
 import mmap
 import os
 import pickle
@@ -45,12 +46,9 @@ class SharedPool:
         _OWN_POOLS[epoch] = self
 
     def export(self) -> bytes:
-        """A handle for one writer: CUDA counts the references of each."""
-        openers = self._openers or [
-            partial(rebuild, *arguments)
-            for rebuild, arguments in map(reduce_tensor, (self.pool.cross, self.pool.selves))
-        ]
-        return pickle.dumps(openers)
+        """A handle for one writer in another process."""
+        tensors = self.pool.cross, self.pool.selves
+        return pickle.dumps(self._openers or [_export_cuda(tensor) for tensor in tensors])
 
     def close(self) -> None:
         self._files.close()
@@ -78,6 +76,17 @@ def map_pool(handle: bytes, epoch: str) -> Pool:
     except (OSError, RuntimeError) as error:
         cause = str(error).splitlines()[0]
         raise StartupError(f"the pool cannot be shared with this process: {cause}") from error
+
+
+def _export_cuda(tensor: Tensor) -> Callable[[], Tensor]:
+    rebuild, values = reduce_tensor(tensor)
+    arguments = inspect.signature(rebuild).bind(*values).arguments
+    # With the handle come a reference count and an event, each in a file that would outlive a
+    # killed daemon. The pool needs neither: it is never freed, and each hand-over synchronises.
+    for name in (f"torch_{os.getpid()}_*", f"cuda.shm.*.{os.getpid():x}.*"):
+        for path in Path("/dev/shm").glob(name):
+            path.unlink()
+    return partial(rebuild, **arguments | {"event_sync_required": False})
 
 
 def _map_file(path: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

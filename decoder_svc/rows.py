@@ -1,6 +1,7 @@
 """What the scheduler hands to a step, and what it gets back. No torch."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -45,7 +46,7 @@ INTEGER_FIELDS = Row._fields.index("repetition_penalty")
 def write_rows(rows: Sequence[Row[float]], inputs: NDArray[np.int64]) -> None:
     """Fills a step's input, [fields, rows]. Fractions go as the bits of a float64, so that one
     copy carries everything."""
-    fields = np.array(rows, dtype=np.float64).T
+    fields = np.fromiter(chain.from_iterable(rows), np.float64).reshape(len(rows), -1).T
     inputs[:INTEGER_FIELDS] = fields[:INTEGER_FIELDS]
     inputs[INTEGER_FIELDS:].view(np.float64)[:] = fields[INTEGER_FIELDS:]
 

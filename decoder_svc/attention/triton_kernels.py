@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-KEYS_PER_BLOCK = 128
+KEYS_PER_BLOCK = 64
 # Programs that keep a large GPU's memory busy.
 _ENOUGH_PROGRAMS = 512
 
@@ -32,6 +32,14 @@ def store_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def _load_block(  # type: ignore[no-untyped-def]
+    head, start, end, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    at, dims = start + tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDTH)[None, :]
+    return tl.load(head + at * HEAD_DIM + dims, (at < end) & (dims < HEAD_DIM), other=0.0)
+
+
+@triton.jit
 def attend_kernel(  # type: ignore[no-untyped-def]
     queries, key_pool, value_pool, slots, positions, out, log_totals,
     query_stride, heads, capacity, span, scale,
@@ -51,20 +59,20 @@ def attend_kernel(  # type: ignore[no-untyped-def]
     top = tl.full([BLOCK], -1e30, tl.float32)
     total = tl.zeros([BLOCK], tl.float32)
     sums = tl.zeros([BLOCK, WIDTH], tl.float32)
-    start = part * span
+    start, lanes = part * span, tl.arange(0, BLOCK)
+    keys = _load_block(key_pool + base, start, end, HEAD_DIM, WIDTH, BLOCK)
+    values = _load_block(value_pool + base, start, end, HEAD_DIM, WIDTH, BLOCK)
     while start < end:
-        at = start + tl.arange(0, BLOCK)
-        offsets = base + at[:, None] * HEAD_DIM + dims[None, :]
-        visible = (at < end)[:, None] & inside[None, :]
-        keys = tl.load(key_pool + offsets, visible, other=0.0)
-        values = tl.load(value_pool + offsets, visible, other=0.0)
+        # The next block is on its way while this one is computed.
+        next_keys = _load_block(key_pool + base, start + BLOCK, end, HEAD_DIM, WIDTH, BLOCK)
+        next_values = _load_block(value_pool + base, start + BLOCK, end, HEAD_DIM, WIDTH, BLOCK)
         scores = tl.sum(keys.to(tl.float32) * query[None, :], axis=1)
-        scores = tl.where(at < end, scores, float("-inf"))
+        scores = tl.where(start + lanes < end, scores, float("-inf"))
         new_top = tl.maximum(top, scores)
         decay, weights = tl.exp(top - new_top), tl.exp(scores - new_top)
         total = total * decay + weights
         sums = sums * decay[:, None] + weights[:, None] * values.to(tl.float32)
-        top = new_top
+        top, keys, values = new_top, next_keys, next_values
         start += BLOCK
 
     overall = tl.max(top)
@@ -128,7 +136,7 @@ def attend(
         *(queries, *pool[layer], slots.contiguous(), positions, partials, log_totals),
         *(_row_stride(queries), heads, capacity, span, head_dim**-0.5),
         *(*sizes, KEYS_PER_BLOCK),
-        num_warps=8,
+        num_warps=4,
     )
     if parts > 1:
         merge_kernel[(rows * heads,)](

@@ -65,4 +65,4 @@ def test_processes_share_the_pool_through_eviction_and_a_killed_decoder(folder):
         replica.start("decoder")
         asyncio.run(exercise())
     left = set(Path("/dev/shm").iterdir()) - files_before
-    assert not [path for path in left if path.name.startswith("torch_")]
+    assert not [path for path in left if path.name.startswith(("torch_", "cuda."))]
