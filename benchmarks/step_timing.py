@@ -26,9 +26,10 @@ def median_seconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[f
     return [statistics.median(taken[2:]) for taken in times]
 
 
-def stepper(runner: Runner, rows: int, position: int = POSITION) -> Callable[[], object]:
-    """One step with its copies, as the engine runs it. Each row has slots of its own."""
-    turn = Turn(rows=[plain_row(7 + i, position, i, i)._replace(timestamps=1) for i in range(rows)])
+def stepper(runner: Runner, rows: int, windows: int | None = None) -> Callable[[], object]:
+    """One step with its copies, as the engine runs it. By default each row has its own window."""
+    plain = (plain_row(7 + i, POSITION, i, i % (windows or rows)) for i in range(rows))
+    turn = Turn(rows=[row._replace(timestamps=1) for row in plain])
 
     def run() -> object:
         runner.launch(turn)

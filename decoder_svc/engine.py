@@ -10,9 +10,9 @@ from decoder_svc.runner import Runner
 from decoder_svc.scheduler import Scheduler
 from model_runtime.activity import Activity
 
-# A job's first token is reported at once, and later ones this often: on a GPU, a message for
-# every token would cost more than making it.
-_REPORT_SECONDS = 0.02
+# A job's first token is reported at once, and later ones this often: a message for every token
+# would cost a good part of making it on a CPU, and more than that on a GPU.
+_REPORT_SECONDS = 0.05
 
 
 @dataclass(frozen=True)

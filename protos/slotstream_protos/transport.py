@@ -28,7 +28,7 @@ def open_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, options=_OPTIONS)
 
 
-class _TokenCheck(grpc.aio.ServerInterceptor):  # type: ignore[type-arg]
+class _TokenCheck(grpc.aio.ServerInterceptor):
     def __init__(self, token: str) -> None:
         self._token = token.encode()
 
