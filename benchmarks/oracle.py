@@ -39,7 +39,8 @@ class Oracle:
             features = self._processor(
                 clips, sampling_rate=16_000, return_tensors="pt", device=str(self.model.device)
             ).input_features
-        return features.to(self.model.device, self.model.dtype)
+        features = features.to(device=self.model.device, dtype=self.model.dtype)
+        return features
 
     @torch.no_grad()
     def encode(self, features: Tensor) -> Tensor:

@@ -93,7 +93,8 @@ class ReplicaClient:
 
     @contextlib.asynccontextmanager
     async def lease(self, request_id: str, **fields: Any) -> AsyncIterator[cache_pb2.Granted]:
-        request = cache_pb2.LeaseRequest(request_id=request_id, **{"sequences": 1} | fields)
+        fields.setdefault("sequences", 1)
+        request = cache_pb2.LeaseRequest(request_id=request_id, **fields)
         call = self.cache.Lease(request, metadata=self.metadata)
         try:
             yield await call.read()

@@ -46,7 +46,7 @@ def random_media(spec: ModelSpec, seed: int, seconds: float = 10) -> bytes:
         return blocks.repeat(spec.image_size // 4, 0).repeat(spec.image_size // 4, 1).tobytes()
     pitches = random.uniform(0.02, 2, int(seconds * 10)).repeat(SAMPLE_RATE // 10)
     noise = random.normal(0, 10 ** random.uniform(-4, -1), len(pitches))
-    return (0.3 * np.sin(pitches.cumsum()) + noise).astype(np.float32).tobytes()
+    return bytes((0.3 * np.sin(pitches.cumsum()) + noise).astype(np.float32))
 
 
 def start_prompt(spec: ModelSpec) -> list[int]:

@@ -31,8 +31,8 @@ class Hold:
 class Rig:
     def __init__(self, source: object, *, slots: int = 4, self_slots: int = 24, **config: Any):
         """`config` has fields of ReplicaConfig; by default, the exact path on a CPU."""
-        config = {"device": "cpu", "precision": "float32", "compile": False} | config
-        self.config = ReplicaConfig("rig", str(source), **config)
+        exact: dict[str, Any] = {"device": "cpu", "precision": "float32", "compile": False}
+        self.config = ReplicaConfig("rig", str(source), **exact | config)
         self.checkpoint = open_checkpoint(str(source))
         self.spec = self.checkpoint.spec
         self.runtime = choose_runtime(self.config)

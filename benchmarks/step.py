@@ -45,7 +45,7 @@ def prompt_lengths(rig: Rig) -> None:
         while not job.generating:
             rig.engine.turn()
         (seconds,) = median_seconds([rig.engine.turn], repeats=30)
-        job.cancelled = True
+        job.cancel()
         rig.engine.turn()
         return seconds
 

@@ -1,6 +1,6 @@
 """How many slots fit in the memory that is free."""
 
-import math
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,10 +67,10 @@ def free_memory(runtime: Runtime, share: float) -> int:
     return int(min(free, total * share))
 
 
-def _container_limit() -> float:
+def _container_limit() -> int:
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.exists() else "max"
-    return math.inf if text == "max" else int(text)
+    return sys.maxsize if text == "max" else int(text)
 
 
 def _parameters(spec: ModelSpec) -> int:

@@ -16,7 +16,7 @@ from cache_daemon.pool import Layout
 from cache_daemon.reports import Reports
 from cache_daemon.sessions import Session
 from cache_daemon.sharing import SharedPool
-from cache_daemon.statuses import Context
+from cache_daemon.statuses import Context, when_done
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.devices import Runtime, choose_runtime
 from model_runtime.replica import ReplicaConfig
@@ -84,8 +84,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         changed = self._changed[lease] = asyncio.Event()
-        # Unlike a `finally` in this generator, this runs also if it is left at a `yield`.
-        context.add_done_callback(lambda _: self._release(lease))
+        when_done(context, lambda: self._release(lease))
         self._grant()
         await changed.wait()
         if lease.cross and not lease.stale:

@@ -1,7 +1,7 @@
-"""How the encoder's and the decoder's failures become gRPC statuses."""
+"""How the three services' calls end."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeAlias
 
 import grpc
@@ -9,6 +9,12 @@ import grpc
 from cache_daemon.writer import StaleLease
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+
+def when_done(context: Context, callback: Callable[[], None]) -> None:
+    """Calls back however the call ends. A `finally` in a streaming handler would not run if the
+    handler were left at a `yield`."""
+    context.add_done_callback(lambda _: callback())  # type: ignore[arg-type]
 
 
 @contextlib.asynccontextmanager

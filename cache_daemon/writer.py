@@ -7,7 +7,7 @@ import os
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import grpc
 
@@ -47,8 +47,7 @@ class Writer:
         self._runtime = runtime
         self._epoch = ""
         self._channel = open_channel(address)
-        stub = cache_pb2_grpc.CacheStub(self._channel)
-        self._call: grpc.aio.StreamStreamCall[WriterMessage, DaemonMessage]
+        stub: Any = cache_pb2_grpc.CacheStub(self._channel)
         self._call = stub.Write(metadata=token_metadata(token))
         self._outbox: asyncio.Queue[WriterMessage] = asyncio.Queue()
         self._asked: deque[tuple[int, asyncio.Future[Attachment]]] = deque()
@@ -88,7 +87,8 @@ class Writer:
     async def expect_mark(self, role: str) -> None:
         """Waits for that writer to start, then reads what its process wrote."""
         marked = asyncio.create_task(self._marked[role].wait())
-        await asyncio.wait([marked, self.broken], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [marked, self.broken]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if marked.cancel():
             raise StartupError(self.broken.result())
         self._check_mark(role)

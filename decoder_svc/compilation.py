@@ -28,7 +28,7 @@ class CompiledStep:
         # torch's own default is under /tmp, which a reboot empties.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
         self.compilations = 0
-        options = {"guard_filter_fn": _keep_input_guards}
+        options: dict[str, Any] = {"guard_filter_fn": _keep_input_guards}
         self._step = torch.compile(
             step, backend=self._compile, fullgraph=True, dynamic=False, options=options
         )

@@ -33,9 +33,13 @@ class Job:
     slots: tuple[int, ...]  # The prompt is computed in the first.
     # Positions from this one on must be run, even if a slot holds them, for what they output.
     first_output: int
-    cancelled: bool = False  # by its caller, from another thread
+    cancelled: bool = False
     error: Exception | None = None
     complete: bool = False
+
+    def cancel(self) -> None:
+        """Any thread may call this. The job leaves before the next turn."""
+        self.cancelled = True
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from cache_daemon.statuses import Context, statuses
+from cache_daemon.statuses import Context, statuses, when_done
 from cache_daemon.writer import Attachment, Writer
 from decoder_svc.alignment import align
 from decoder_svc.engine import Engine, Report
@@ -135,7 +135,7 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
         # From here on the engine's last report detaches, whatever becomes of this call. The queue
         # is as bounded as the job's tokens are, so the engine never waits for the caller.
         _, reports = self._calls[job] = attachment, asyncio.Queue[Report | Exception]()
-        context.add_done_callback(lambda _: setattr(job, "cancelled", True))
+        when_done(context, job.cancel)
         self.engine.submit(job)
         while isinstance(report := await reports.get(), Report):
             yield report

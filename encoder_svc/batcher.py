@@ -6,6 +6,7 @@ import logging
 import time
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from cache_daemon.writer import Attachment, Writer
 from encoder_svc.interface import Encoder, Window
@@ -16,7 +17,7 @@ from slotstream_protos.v1.admin_pb2 import EncoderStats
 
 log = logging.getLogger(__name__)
 
-Content = cache_pb2.Content.ValueType
+Content: TypeAlias = cache_pb2.Content.ValueType
 
 # One window already fills a CPU, so a batch there would only delay its first member.
 BATCH_LIMIT = {"cpu": 1, "cuda": 16}

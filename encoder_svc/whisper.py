@@ -115,7 +115,7 @@ def _convolve(linear: Linear, x: Tensor, stride: int) -> Tensor:
     """A convolution over 3 frames, then GELU. With channels last, 3 frames are one row."""
     windows, _, channels = x.shape
     rows = F.pad(x, (0, 0, 1, 1)).flatten(1).unfold(1, 3 * channels, stride * channels)
-    return linear(rows.flatten(0, 1), gelu=True).unflatten(0, (windows, -1))
+    return linear(rows.flatten(0, 1), gelu=True).view(windows, rows.shape[1], -1)
 
 
 def _layer(spec: WhisperSpec, weights: Weights, index: int) -> EncoderLayer:

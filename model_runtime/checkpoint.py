@@ -61,7 +61,7 @@ def _from_hub(source: str, weights: bool) -> Folder:
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise StartupError(
-            f"cannot serve {source}: it is not a folder, and the model hub did not give it ({cause})"
+            f"cannot serve {source}: it is no folder, and the model hub did not give it ({cause})"
         ) from error
     return folder
 

@@ -4,6 +4,9 @@ One program takes one row's head. When that leaves the GPU short of programs, a 
 split among several, and a second kernel merges their parts.
 """
 
+# Triton compiles these functions from their source, and reads annotations as its own.
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import torch
 import triton
 import triton.language as tl
@@ -15,7 +18,7 @@ _ENOUGH_PROGRAMS = 512
 
 
 @triton.jit
-def store_kernel(  # type: ignore[no-untyped-def]
+def store_kernel(
     keys, values, key_pool, value_pool, slots, positions,
     key_stride, value_stride, heads, capacity,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
@@ -32,15 +35,13 @@ def store_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _load_block(  # type: ignore[no-untyped-def]
-    head, start, end, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
+def _load_block(head, start, end, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     at, dims = start + tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDTH)[None, :]
     return tl.load(head + at * HEAD_DIM + dims, (at < end) & (dims < HEAD_DIM), other=0.0)
 
 
 @triton.jit
-def attend_kernel(  # type: ignore[no-untyped-def]
+def attend_kernel(
     queries, key_pool, value_pool, slots, positions, out, log_totals,
     query_stride, heads, capacity, span, scale,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
@@ -85,7 +86,7 @@ def attend_kernel(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def merge_kernel(  # type: ignore[no-untyped-def]
+def merge_kernel(
     partials, log_totals, out, parts,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip

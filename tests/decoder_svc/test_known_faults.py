@@ -117,7 +117,7 @@ def test_transformers_own_decoder_reads_a_slot_as_its_cache(toy):
     )
     # With no encoder output to go by, all that it knows of the window is in the slot.
     unknown = torch.full_like(toy.encoded[2], torch.nan)
-    logits = toy.oracle.logits(unknown, text[2:3], past_key_values=cache, use_cache=True)[-1]
+    logits = toy.oracle.logits(unknown, text[2:3], cache=cache, use_cache=True)[-1]
     assert logits.argmax() == text[3]
     whole = toy.oracle.logits(toy.encoded[2], [*job.prompt, *text[:3]])[-1]
     torch.testing.assert_close(logits, whole, atol=1e-4, rtol=0)

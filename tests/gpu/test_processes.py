@@ -51,11 +51,11 @@ def test_processes_share_the_pool_through_eviction_and_a_killed_decoder(folder):
             assert encoder.batches < encoder.windows
 
     async def kill_the_decoder_at_work():
-        async with ReplicaClient(replica.addresses, replica.token) as client:
-            async with client.lease("victim") as granted:
-                await client.encode(granted, windows[0])
-                await client.decode(granted, prompt, min_new_tokens=400).read()
-                replica.processes["decoder"].kill()
+        client = ReplicaClient(replica.addresses, replica.token)
+        async with client, client.lease("victim") as granted:
+            await client.encode(granted, windows[0])
+            await client.decode(granted, prompt, min_new_tokens=400).read()
+            replica.processes["decoder"].kill()
 
     files_before = set(Path("/dev/shm").iterdir())
     config = ReplicaConfig("m", str(folder), "cuda", "float32", 5, 5, compile=False)
