@@ -29,6 +29,7 @@ BLOCK_SAMPLES = 10 * SAMPLE_RATE
 MAX_CHANNELS = 64
 # Far below this, one packet would resample to gigabytes.
 _SAMPLE_RATES = range(2_000, 3_072_001)
+_BATCH_SECONDS = 2
 _PLACES_NAMED = 5  # in the warning about damage
 
 
@@ -125,7 +126,7 @@ class AudioReader:
             if round(self._seconds + clock.position, 3) > self._max_seconds:
                 raise self._too_long()
             if run and (pause or isinstance(frame, Lost) or not run.takes(frame)):
-                yield from run.add(None)
+                yield from run.end()
                 run = None
             for left in range(round(pause * SAMPLE_RATE), 0, -BLOCK_SAMPLES):
                 yield np.zeros((self.channels, min(left, BLOCK_SAMPLES)), np.float32)
@@ -135,7 +136,7 @@ class AudioReader:
                 )
                 yield from run.add(frame)
         if run:
-            yield from run.add(None)
+            yield from run.end()
         self._seconds += clock.position
         return lacks_its_end(track, clock.position)
 
@@ -182,25 +183,24 @@ class _Run:
         self._resampler = Resampler()
         # The last of the reader's channels takes all that are left over.
         self._mixer = Mixer([channel.name for channel in first.layout.channels][channels - 1 :])
-        self._held: list[Samples] = []
-        self._count = 0
+        self._held = av.AudioFifo()
 
     def takes(self, frame: av.AudioFrame) -> bool:
         return _kind(frame) == self._kind
 
-    def add(self, frame: av.AudioFrame | None) -> Iterator[Samples]:
-        """Gives about a second at a time. None ends the run."""
-        if frame:
-            frame.pts = None  # The clock has dealt with time.
-        for piece in self._resampler.resample(frame):
-            self._held.append(piece)
-            self._count += piece.shape[1]
-        if self._count >= (SAMPLE_RATE if frame else 1):
-            samples = mute_nonsense(np.concatenate(self._held, axis=1), self._loudest)
-            self._held, self._count = [], 0
-            yield self._fit(samples)
+    def add(self, frame: av.AudioFrame) -> Iterator[Samples]:
+        frame.pts = None  # The clock has dealt with time.
+        self._held.write(frame)
+        # Resampling costs by the call more than by the sample.
+        if self._held.samples >= _BATCH_SECONDS * frame.sample_rate:
+            yield from map(self._fit, self._resampler.resample(self._held.read()))
+
+    def end(self) -> Iterator[Samples]:
+        rest = self._resampler.resample(self._held.read()) if self._held.samples else []
+        yield from map(self._fit, rest + self._resampler.resample(None))
 
     def _fit(self, samples: Samples) -> Samples:
+        samples = mute_nonsense(samples, self._loudest)
         if len(samples) <= self._channels:
             return np.pad(samples, ((0, self._channels - len(samples)), (0, 0)))
         apart = self._channels - 1

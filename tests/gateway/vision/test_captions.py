@@ -108,7 +108,8 @@ def test_a_suppressed_word_is_not_said(client):
 def test_suppressing_arafed_gives_a_caption_without_any_form_of_it(client, eval_data):
     boat = eval_data / "images" / "000000204805.jpg"
     assert client.caption(boat).text.startswith("arafed boat")
-    assert client.caption(boat, suppress_words=["arafed"]).text.startswith("there is a boat")
+    caption = client.caption(boat, suppress_words=["arafed"])
+    assert caption.text == "there are many people standing on the back of a boat"
 
 
 def test_what_is_not_an_image_is_refused_and_holds_no_slot(server, client):
