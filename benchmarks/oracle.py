@@ -16,6 +16,7 @@ class Oracle:
     def __init__(
         self, checkpoint: Checkpoint, device: str = "cpu", dtype: torch.dtype = torch.float32
     ) -> None:
+        self._device, self._dtype = device, dtype
         self.spec, path = checkpoint.spec, checkpoint.folder.path
         classes: Any = (
             (transformers.BlipForConditionalGeneration, transformers.BlipImageProcessorPil)
@@ -29,18 +30,16 @@ class Oracle:
         self._processor = classes[1].from_pretrained(path)
 
     def features(self, windows: Sequence[bytes]) -> Tensor:
-        features: Tensor
         if isinstance(self.spec, BlipSpec):
             size = self.spec.image_size
             images = [np.frombuffer(media, np.uint8).reshape(size, size, 3) for media in windows]
-            features = self._processor(images, return_tensors="pt").pixel_values
+            features: Tensor = self._processor(images, return_tensors="pt").pixel_values
         else:
             clips = [np.frombuffer(media, np.float32) for media in windows]
             features = self._processor(
-                clips, sampling_rate=16_000, return_tensors="pt", device=str(self.model.device)
+                clips, sampling_rate=16_000, return_tensors="pt", device=self._device
             ).input_features
-        features = features.to(device=self.model.device, dtype=self.model.dtype)
-        return features
+        return torch.as_tensor(features, dtype=self._dtype, device=self._device)
 
     @torch.no_grad()
     def encode(self, features: Tensor) -> Tensor:

@@ -65,8 +65,11 @@ async def measure_peer_at_its_best(
     few = replace(workload, samples=spread(workload.samples, trial_files))
     trials = []
     for layout in peer.layouts:
+        # With so few files, a long one at the end would leave the other workers idle.
+        longest_first = sorted(few.samples, key=lambda sample: -sample.seconds)
+        samples = few.samples if layout.batched else longest_first
         async with running_peer(peer, layout, _batch(few, layout), few.warm_up) as process:
-            load = await run_load(process.send, few.samples, few.streams)
+            load = await run_load(process.send, samples, few.streams)
         trials.append(Trial(peer, layout, few.throughput(load)))
     best = max(trials, key=lambda trial: trial.throughput)
     return await measure_peer(workload, peer, best.layout), trials

@@ -62,7 +62,7 @@ async def measure(machine: Machine, data: Data) -> Findings:
     median, p95 = percentile(lags, 50), percentile(lags, 95)
     fit = max((count for count, lag in lag_by_count.items() if lag < _MAX_LAG), default=0)
     quality = Table(
-        title=f"Live: {len(recordings)} long recordings, fed at the same time",
+        title="Live: the long recordings, all fed at the same time",
         columns=["Median lag, s", "p95 lag, s", "Live WER, %", "WER of the files, %"],
         rows=[[f"{median:.2f}", f"{p95:.2f}", f"{live_errors:.1f}", f"{file_errors:.1f}"]],
     )
@@ -76,7 +76,7 @@ async def measure(machine: Machine, data: Data) -> Findings:
         tables=[quality, capacity],
         targets=[
             target("Live, p95 lag of provisional text", p95, "under", _MAX_LAG, " s"),
-            target("Live, WER above the files'", extra_errors, "at most", 2, " points"),
+            target("Live, WER points above the files'", extra_errors, "at most", 2),
         ],
     )
 

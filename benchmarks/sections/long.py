@@ -32,8 +32,12 @@ async def measure(machine: Machine, data: Data) -> Findings:
         sequential_joined = await measure_peer(joined, FASTER_WHISPER)
 
     over_peer = speedup(ours, list(peers.values()))
+    # The other peers were not run on this one, so it compares no speeds.
+    accuracy_only = [
+        run.model_copy(update={"role": "reference"}) for run in (ours_joined, sequential_joined)
+    ]
     return Findings(
-        runs=[ours, *peers.values(), exact, ours_joined, sequential_joined],
+        runs=[ours, *peers.values(), exact, *accuracy_only],
         targets=[
             target(f"{long.name}, over the fastest peer", over_peer, "at least", 1.5, "×"),
             _errors_above(ours, exact, 0.5),
@@ -44,5 +48,5 @@ async def measure(machine: Machine, data: Data) -> Findings:
 
 
 def _errors_above(ours: Run, other: Run, points: float) -> Target:
-    name = f"{ours.workload}, WER above {other.program.removeprefix('Slotstream ')}"
-    return target(name, ours.accuracy - other.accuracy, "at most", points, " points")
+    name = f"{ours.workload}, WER points above {other.program.removeprefix('Slotstream ')}"
+    return target(name, ours.accuracy - other.accuracy, "at most", points)

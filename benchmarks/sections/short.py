@@ -67,7 +67,7 @@ async def measure(machine: Machine, data: Data) -> Findings:
             target(
                 f"Throughput of {_CROWD} streams to {STREAMS}", crowd_share, "at least", 90, "%"
             ),
-            target("Short clips, WER above float32", extra_errors, "at most", 0.5, " points"),
+            target("Short clips, WER points above float32", extra_errors, "at most", 0.5),
             target(f"{_REST}, share of a request", shares[_REST], "under", 10, "%"),
         ],
     )

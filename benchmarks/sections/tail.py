@@ -59,7 +59,7 @@ async def measure(machine: Machine, data: Data) -> Findings:
             difference, cells = _compare_errors(full[model, kind], tail[model, kind])
             error_rows.append([name, kind, *cells])
         targets.append(
-            target(f"Cached tail on {name}, WER added", difference, "at most", 0.5, " points")
+            target(f"Cached tail on {name}, WER points added", difference, "at most", 0.5)
         )
         languages = [_right_languages(each[model, _OTHER]) for each in (full, tail)]
         times = _compare_word_times(full[model, _ENGLISH], tail[model, _ENGLISH])
