@@ -116,7 +116,7 @@ class PassageWriter:
     async def _close(self, cue: Cue, hypothesis: Hypothesis, seconds: float) -> Cue:
         """With no timestamp to go back to, asks the model for one after the last whole word."""
         partial = words.group_words(self.tokenizer, cue.tokens)[-1].token_count
-        if len(cue.tokens) - partial < _MIN_TOKENS:
+        if len(cue.tokens) - partial < _MIN_TOKENS or hypothesis.repeats(self.options.thresholds):
             return cue
         spec = self.options.spec
         first = spec.timestamps.first

@@ -26,6 +26,7 @@ class Word:
     start: float = 0.0
     end: float = 0.0
     probability: float = 0.0
+    unspoken: int = 0  # tokens of the punctuation at its end, which take up the pause after it
 
 
 def group_words(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[Word]:
@@ -37,7 +38,10 @@ def group_words(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[Word]:
             continue
         if words and _continues(words[-1].text, piece.text):
             last = words.pop()
-            words.append(Word(last.text + piece.text, last.token_count + len(piece.tokens)))
+            closing = _is_spoken(last.text) and not _is_spoken(piece.text)
+            unspoken = last.unspoken + len(piece.tokens) if closing else 0
+            count = last.token_count + len(piece.tokens)
+            words.append(Word(last.text + piece.text, count, unspoken=unspoken))
         else:
             words.append(Word(piece.text, len(piece.tokens)))
     if broken := len(tokens) - sum(word.token_count for word in words):
@@ -78,10 +82,10 @@ def time_words(
     """`times` holds the start of each token, and last the end of the text."""
     timed, first = [], 0
     for word in words:
-        last = first + word.token_count
+        last = first + word.token_count - word.unspoken
         probability = statistics.fmean(probabilities[first:last])
         timed.append(replace(word, start=times[first], end=times[last], probability=probability))
-        first = last
+        first += word.token_count
     return timed
 
 

@@ -46,6 +46,12 @@ def test_a_word_runs_from_its_first_token_to_the_next_word():
     assert timed == [Word(" a", 2, 0.0, 0.5, 0.75), Word(" b", 1, 0.5, 0.9, 0.25)]
 
 
+def test_a_word_ends_where_its_closing_punctuation_starts():
+    words = group_words(tiny().tokenizer, encode(" Yes, I'm"))
+    timed = time_words(words, [0.0, 0.3, 0.9, 1.0, 1.2], [1.0, 0.0, 1.0, 0.5])
+    assert [(w.start, w.end, w.probability) for w in timed] == [(0.0, 0.3, 1.0), (0.9, 1.2, 0.75)]
+
+
 def times(words, speech):
     tight = tighten([Word(text, 1, start, end) for text, start, end in words], speech)
     return [(word.start, word.end) for word in tight]
