@@ -48,6 +48,9 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
     decoder = _stack(config, "decoder")
     multilingual = generation.get("is_multilingual", config["vocab_size"] >= _MULTILINGUAL_VOCAB)
     no_timestamps = token("notimestamps")
+    # Each generation of Whisper numbers its special tokens differently.
+    if generation.get("no_timestamps_token_id", no_timestamps) != no_timestamps:
+        raise folder.error("its tokenizer is another Whisper's; copy that of its own base model")
     return WhisperSpec(
         encoder=_stack(config, "encoder"),
         decoder=decoder,

@@ -171,3 +171,8 @@ def test_weights_that_git_lfs_never_fetched_are_named(folder):
 def test_a_special_token_in_a_prompt_stays_text(tiny):
     tokens = tiny.tokenizer.encode("<|endoftext|>", add_special_tokens=False).ids
     assert tiny.spec.stop_token not in tokens
+
+
+def test_the_tokenizer_of_another_whisper_generation_is_refused(folder):
+    edit(folder / "generation_config.json", no_timestamps_token_id=50364)  # as in large-v3
+    assert "tokenizer is another Whisper's" in refusal(folder)
