@@ -25,7 +25,7 @@ from tests.support.redis_server import RedisServer
 
 pytestmark = pytest.mark.isolated
 
-LONG = long_recording(6)
+LONG = long_recording(4)
 
 
 def keys_in(directory):

@@ -23,7 +23,7 @@ COMMAND = [sys.executable, "-m", "slotstream"]
 # Exact, quick to start, and with every window encoded afresh.
 TINY = [
     *("--model", f"tiny={MODEL}", "--device", "cpu", "--precision", "float32"),
-    *("--no-compile", "--no-reuse", "--port", "0", "--http-port", "0"),
+    *("--no-compile", "--no-reuse", "--threads", "1", "--port", "0", "--http-port", "0"),
 ]
 READY = re.compile(r"^Slotstream is ready: gRPC on (\S+), HTTP on (\S+)$", re.MULTILINE)
 
