@@ -10,7 +10,7 @@ from model_runtime.errors import StartupError
 from slotstream.cli import admin, serve
 from slotstream.cli.bench import bench
 from slotstream.cli.caption import caption
-from slotstream.cli.terminal import FAILED, REFUSED, describe, say
+from slotstream.cli.terminal import FAILED, REFUSED, WRONG_USAGE, describe, say
 from slotstream.cli.transcribe import transcribe
 from slotstream.errors import SlotstreamError
 
@@ -55,6 +55,7 @@ def main() -> None:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="slotstream", standalone_mode=False))
     except typer.TyperException as error:
         message, status = error.format_message(), error.exit_code
+        message += " (see --help)" if status == WRONG_USAGE else ""
     except SlotstreamError as error:
         message, status = str(error), REFUSED
     except (StartupError, OSError) as error:

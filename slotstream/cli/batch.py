@@ -48,22 +48,25 @@ class _Job:
 
 def run(
     work: Work,
-    arguments: Sequence[Path],
+    names: Sequence[str],
     target: Target,
     *,
     output_dir: Path | None,
     skip_existing: bool,
     concurrency: int,
 ) -> None:
+    if not all(names):  # As a path, an unset shell variable would mean this whole folder.
+        raise typer.BadParameter("a file name is empty")
     if skip_existing and not output_dir:
         raise typer.BadParameter("--skip-existing needs --output-dir")
+    arguments = [Path(name) for name in names]
     several = len(arguments) > 1 or arguments[0].is_dir()
     found = files.find(arguments, work.other_media)
     if len(found.files) > 1 and work.format in ("srt", "vtt") and not output_dir:
         raise typer.BadParameter(f"subtitles for {len(found.files)} files need --output-dir")
     if found.passed_over:
         count, first = len(found.passed_over), found.passed_over[0]
-        say(f"passing over {count} of another kind, such as {first}")
+        say(f"files of another kind are passed over: {count}, such as {first}")
 
     jobs, existing, errors = [], 0, list(found.unreadable)
     for path, name in found.files.items():

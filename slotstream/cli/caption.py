@@ -2,7 +2,6 @@
 
 from enum import StrEnum
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -21,8 +20,8 @@ class Format(StrEnum):
 
 def caption(
     images: Annotated[
-        list[Path],
-        Argument(metavar="IMAGE...", help="Images, folders of them, or - for standard input."),
+        list[str],
+        Argument(metavar="IMAGE", help="Images, folders of them, or - for standard input."),
     ],
     server: flags.OptionalServer = None,
     model: flags.Model = None,

@@ -78,8 +78,9 @@ class _Admission:
 
 
 def _standard_input(admitted: _Admission, interrupted: threading.Event) -> Iterator[bytes]:
-    first = True
-    while admitted.wait() and not interrupted.is_set():
+    first, last = True, False
+    while admitted.wait() and not last:
+        last = interrupted.is_set()  # One more read takes what is still in the pipe.
         if not select.select([sys.stdin], [], [], 0.1)[0]:
             continue
         chunk = os.read(sys.stdin.fileno(), 1 << 16)

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-# Exit statuses. Typer gives 2 for a wrong command line, and 130 for Ctrl-C.
+# Exit statuses. Typer gives 130 for Ctrl-C.
 FAILED = 1
+WRONG_USAGE = 2
 REFUSED = 3
 
 # Control characters, line separators, direction overrides, and file names' undecodable bytes.

@@ -1,7 +1,6 @@
 """`slotstream transcribe`."""
 
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
@@ -22,9 +21,9 @@ class _Encoding(StrEnum):
 
 def transcribe(
     recordings: Annotated[
-        list[Path],
+        list[str],
         Argument(
-            metavar="FILE...",
+            metavar="FILE",
             help="Audio or video files, folders of them, or - for standard input.",
         ),
     ],
@@ -107,7 +106,7 @@ def transcribe(
         suppress_words=suppress_words,
     )
     if live:
-        if recordings != [files.STDIN] or output_dir or skip_existing:
+        if recordings != ["-"] or output_dir or skip_existing:
             raise BadParameter("--live reads standard input (-) and writes standard output")
         transcribe_live(target, sample_rate, encoding.value, options, writer)
         return

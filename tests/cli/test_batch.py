@@ -152,6 +152,7 @@ def test_a_warming_and_then_a_busy_server_is_waited_for(stack, text):
         (["--language", "klingon"], 3, "klingon"),
         (["--format", "doc"], 2, "'doc' is not one of"),
         (["--format", "srt"], 2, "need --output-dir"),
+        ([""], 2, "name is empty"),
         (["--skip-existing"], 2, "needs --output-dir"),
         (["--tls-ca", "absent.pem"], 1, "absent.pem: No such file"),
     ],
@@ -190,3 +191,20 @@ def test_each_prompt_gives_a_line_of_caption(run, server):
     status, out, _ = run("caption", PHOTO, *prompts, "--server", server.address)
     first, second = out.splitlines()
     assert status == 0 and first.startswith("a photograph of") and second.startswith("this is")
+
+
+def test_without_a_server_the_services_are_started_for_the_call(text):
+    arguments = "--model", "openai/whisper-tiny", "--device", "cpu", "--precision", "float32"
+    # A server's variables in the same shell do not reach the private one.
+    variables = {"SLOTSTREAM_PORT": "none", "SLOTSTREAM_API_KEYS": "other"}
+    process = command.start("transcribe", SPEECH, *arguments, env=os.environ | variables, text=True)
+    printed, said = process.communicate()
+    assert (process.returncode, printed) == (0, f"{text}\n"), said
+    assert "whisper-tiny" in said and "Traceback" not in said
+
+
+def test_a_model_that_cannot_be_loaded_is_one_line(tmp_path):
+    process = command.start("caption", PHOTO, "--model", tmp_path, text=True)
+    printed, said = process.communicate()
+    assert (process.returncode, printed, said.count("\n")) == (1, "", 1)
+    assert "config.json" in said

@@ -39,11 +39,10 @@ def test_a_line_comes_at_each_pause_and_the_last_words_when_the_input_closes(liv
 
 def test_ctrl_c_closes_the_input_and_still_gives_the_last_words(live):
     process = live()
-    # More than a pipe holds follows the words, so they have been read when the write returns.
-    say(process, clip_a(), clip_b())
+    say(process, clip_b())  # More than a pipe holds, so the command is reading when this returns.
     process.send_signal(signal.SIGINT)
     assert process.wait() == 0
-    assert b"morning train" in process.stdout.read()
+    assert b"beautiful" in process.stdout.read()
 
 
 def test_a_file_with_a_header_is_refused_and_not_heard_as_noise(live):
