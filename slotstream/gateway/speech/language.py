@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 from slotstream.gateway.leases import Lease
 from slotstream.gateway.speech.options import Options
-from slotstream.gateway.speech.windows import Window
-from slotstream_protos.internal.decoder_pb2 import Probe, Rules
+from slotstream.gateway.speech.windows import Window, measured
+from slotstream_protos.internal.decoder_pb2 import Rules
 
 # A cough or a greeting must not decide for a whole recording. Detection goes on until one
 # language has this many seconds of speech, each weighted by the model's confidence.
 _SETTLED = 6.0
+# What a window counts for if the detector hears no speech in it, as in singing.
+_LEAST_SAY = 0.1
 
 
 @dataclass(frozen=True)
@@ -68,18 +70,13 @@ class Language:
     async def _detect(self, window: Window, lease: Lease) -> Guess:
         spec = self._options.spec
         codes = {spec.languages[code]: code for code in self._options.candidates}
-        responses = lease.decode(
-            [spec.start_token],
-            Rules(max_new_tokens=1, allowed_tokens=codes),
-            probe=Probe(position=0, token=spec.no_speech_token),
-        )
-        answer = [response async for response in responses]
+        rules = Rules(max_new_tokens=1, allowed_tokens=codes)
+        answer = [response async for response in lease.decode([spec.start_token], rules)]
         (token,) = (token for response in answer for token in response.tokens)
         (logprob,) = (logprob for response in answer for logprob in response.logprobs)
         probability = min(1.0, math.exp(logprob))
-        if window.speech is not None:
-            return Guess(codes[token], probability, probability * window.speech_after(0.0))
-        # The model names a language for silence too, and is often sure of it.
-        no_speech = answer[-1].finish.probe_probability
-        seconds = 0.0 if no_speech > self._options.thresholds.no_speech else window.seconds
-        return Guess(codes[token], probability, probability * seconds)
+        # The model names a language for noise too, and is often sure of it.
+        if not self._options.vad:
+            window = await measured(window)
+        seconds = window.seconds if window.speech is None else window.speech_after(0.0)
+        return Guess(codes[token], probability, probability * max(seconds, _LEAST_SAY))

@@ -1,6 +1,5 @@
 """Turns the chosen tokens of a window into timed text, and finds what they leave unsaid."""
 
-import asyncio
 import math
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +11,7 @@ from slotstream.gateway.speech import segments, words
 from slotstream.gateway.speech.fallback import Hypothesis, decode, first_rules, text_only
 from slotstream.gateway.speech.options import Options
 from slotstream.gateway.speech.segments import Cue
-from slotstream.gateway.speech.windows import LONG_PAUSE, Window
+from slotstream.gateway.speech.windows import LONG_PAUSE, Window, measured
 from slotstream.gateway.text import decode_text
 from slotstream_protos.internal.decoder_pb2 import Rules
 
@@ -151,10 +150,6 @@ class PassageWriter:
             for cue, group in zip(cues, grouped, strict=True)
             for part in segments.split_at_pauses(cue, [next(tight) for _ in group], pauses)
         ]
-
-
-async def measured(window: Window) -> Window:
-    return window if window.speech is not None else await asyncio.to_thread(window.measured)
 
 
 def _position(seconds: float) -> int:

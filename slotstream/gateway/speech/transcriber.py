@@ -12,8 +12,8 @@ from slotstream.gateway.speech.draft import Draft
 from slotstream.gateway.speech.fallback import Hypothesis
 from slotstream.gateway.speech.language import Language
 from slotstream.gateway.speech.options import Options
-from slotstream.gateway.speech.passage import Passage, PassageWriter, measured
-from slotstream.gateway.speech.windows import Window
+from slotstream.gateway.speech.passage import Passage, PassageWriter
+from slotstream.gateway.speech.windows import Window, measured
 from slotstream_protos.internal.decoder_pb2 import Rules
 
 # Windows of one request that may wait for a slot or the encoder. Two keep the encoder busy, and

@@ -1,5 +1,6 @@
 """Cuts a stream of audio into windows at its pauses, holding no more than one window of it."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -41,9 +42,6 @@ class Window:
     def seconds(self) -> float:
         return len(self.samples) / SAMPLE_RATE
 
-    def measured(self) -> "Window":
-        return self.heard_as(Detector().feed(self.samples))
-
     def heard_as(self, probabilities: Samples) -> "Window":
         spans = speech_spans(probabilities)
         return replace(self, speech=spans, clear=is_clear_speech(probabilities))
@@ -60,6 +58,13 @@ class Window:
         shift = skip / SAMPLE_RATE
         speech = tuple(Span(max(0.0, span.start - shift), span.end - shift) for span in later)
         return Window(self.samples[skip:], self.offset + skip, self.channel, speech)
+
+
+async def measured(window: Window) -> Window:
+    """The window with its speech, which is looked for now if it has not been yet."""
+    if window.speech is not None:
+        return window
+    return window.heard_as(await asyncio.to_thread(Detector().feed, window.samples))
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jiwer
 import numpy as np
 import pytest
+import torch
 
 from slotstream import TextDelta
 from tests.support.media import RATE, noise, speech
@@ -117,10 +118,18 @@ def test_the_language_is_that_of_the_speech_and_not_of_the_noise(speech_client, 
     assert transcript.segments[-1].end > 50
 
 
-def test_detection_keeps_to_the_candidates(speech_client, eval_data):
-    spanish = eval_data / "multilingual" / "fleurs-es-003.ogg"
-    options = {"language_candidates": ["Japanese", "pt-BR"], "fallback": False}
-    assert speech_client.transcribe(spanish, **options).language == "pt"
+def test_detection_among_candidates_agrees_with_transformers(speech_client, oracle):
+    features = oracle.feature_extractor(speech(), sampling_rate=RATE, return_tensors="pt")
+    spec, codes = tiny().spec, ["ja", "pt", "de"]
+    with torch.no_grad():
+        start = torch.tensor([[spec.start_token]])
+        logits = oracle.model(features.input_features, decoder_input_ids=start).logits[0, 0]
+    probability, best = logits[[spec.languages[code] for code in codes]].softmax(0).max(0)
+
+    options = {"language_candidates": ["Japanese", "pt-BR", "DE"], "max_new_tokens": 2}
+    transcript = speech_client.transcribe(wav(speech()), fallback=False, **options)
+    assert transcript.language == codes[best]
+    assert transcript.language_probability == pytest.approx(float(probability), abs=0.01)
 
 
 def test_translation_gives_english(speech_client, eval_data):
