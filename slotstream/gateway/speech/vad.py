@@ -28,8 +28,8 @@ _PEAK = 0.1
 _MAX_GAIN = 100.0
 _GAIN_FRAMES = 32
 
-# `speaks_throughout` listens to four frames in every 24.
-_GLANCE_FRAMES, _GLANCE_PERIOD = 4, 24
+# `speaks_throughout` listens to three frames in every 19. Any 2 s hold three such glances.
+_GLANCE_FRAMES, _GLANCE_PERIOD = 3, 19
 
 
 class Span(NamedTuple):
@@ -60,11 +60,11 @@ class Detector:
         """A glance at a whole clip, at a sixth of the cost. True rules out a pause of 2 s."""
         frames = self._frames(samples)
         starts = np.arange(0, len(frames) - _GLANCE_FRAMES, _GLANCE_PERIOD)
-        if len(starts) < 3:
+        if len(starts) < 4:
             return False
         glances = frames[(starts[:, None] + np.arange(_GLANCE_FRAMES)).ravel()]
         heard = self._listen(glances)[_GLANCE_FRAMES - 1 :: _GLANCE_FRAMES] > 0.8
-        return bool((heard[1:] | heard[:-1]).all())
+        return bool(heard.mean() >= 0.5 and sliding_window_view(heard, 3).any(axis=1).all())
 
     def _frames(self, samples: Samples) -> Samples:
         joined = np.concatenate([self._rest, samples])

@@ -38,7 +38,7 @@ def test_speech_is_heard_in_noise_as_loud_as_itself():
 
 def test_a_glance_passes_steady_speech_and_never_a_long_pause():
     assert Detector().speaks_throughout(speech())
-    for cut in range(0, len(speech()), 9_001):
+    for cut in range(0, len(speech()), 2_003):
         paused = np.concatenate([speech()[:cut], noise(2), speech()[cut:]])
         assert not Detector().speaks_throughout(paused)
 
