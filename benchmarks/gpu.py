@@ -79,7 +79,9 @@ def time_transformers(checkpoint: Checkpoint, windows: list[bytes]) -> dict[str,
         try:
             rates[name] = len(windows) / median_seconds([run], repeats=5)[0]
         except Exception as error:
-            print(f"transformers, {name}, failed: {type(error).__name__}: {error!s:.200}")
+            print(
+                f"transformers, {name}, failed: {type(error).__name__}: {str(error).splitlines()[0]}"
+            )
     return rates
 
 
@@ -102,7 +104,10 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA device")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, float16")
-    for name in names:
+    if unknown := set(names) - set(_MODELS):
+        parser.error(f"there is no model {unknown.pop()!r}")
+    # BLIP is last: transformers' static cache can fail there in a way that ends the CUDA context.
+    for name in (name for name in _MODELS if name in names):
         with tempfile.TemporaryDirectory() as scratch:
             print(f"\n{name}")
             folder = _MODELS[name](Path(scratch, name))

@@ -1,5 +1,6 @@
 """Lets other processes map the pool: by CUDA IPC on a GPU, by shared memory on a CPU."""
 
+import atexit
 import contextlib
 import inspect
 import mmap
@@ -19,6 +20,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from cache_daemon.pool import Layout, Pool
 from model_runtime.errors import StartupError
 
+_SHM = Path("/dev/shm")
 # A process cannot open its own CUDA IPC handle, so writers beside the daemon look here.
 _OWN_POOLS: weakref.WeakValueDictionary[str, "SharedPool"] = weakref.WeakValueDictionary()
 
@@ -83,9 +85,11 @@ def _export_cuda(tensor: Tensor) -> Callable[[], Tensor]:
     arguments = inspect.signature(rebuild).bind(*values).arguments
     # With the handle come a reference count and an event, each in a file that would outlive a
     # killed daemon. The pool needs neither: it is never freed, and each hand-over synchronises.
-    for name in (f"torch_{os.getpid()}_*", f"cuda.shm.*.{os.getpid():x}.*"):
-        for path in Path("/dev/shm").glob(name):
-            path.unlink()
+    for path in _SHM.glob(f"cuda.shm.*.{os.getpid():x}.*"):
+        path.unlink()
+    for path in _SHM.glob(f"torch_{os.getpid()}_*"):
+        path.unlink()
+        atexit.register(path.touch)  # torch removes it at exit, and aborts if it cannot.
     return partial(rebuild, **arguments | {"event_sync_required": False})
 
 
