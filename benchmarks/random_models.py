@@ -25,8 +25,8 @@ def whisper_turbo(folder: Path) -> Path:
     return _whisper(folder, width=1280, encoder_layers=32, decoder_layers=4, vocab=51_866, bins=128)
 
 
-def whisper_toy(folder: Path) -> Path:
-    return _whisper(folder, width=128, encoder_layers=1, decoder_layers=2, vocab=2600, bins=80)
+def whisper_toy(folder: Path, vocab: int = 2600) -> Path:
+    return _whisper(folder, width=128, encoder_layers=1, decoder_layers=2, vocab=vocab, bins=80)
 
 
 def blip_large(folder: Path) -> Path:

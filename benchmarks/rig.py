@@ -25,6 +25,7 @@ class Hold:
     generation: int
     cross_slot: int
     self_slots: tuple[int, ...]
+    urgent: bool = False
     revoked: bool = False
 
 

@@ -20,6 +20,10 @@ _MOST_USEFUL = {"cpu": 16, "cuda": 128}
 _WORKSPACE = {"cpu": _GIB // 2, "cuda": 3 * _GIB}
 _SELVES_PER_CROSS = 2
 _FEWEST_SELVES = 5  # The usual number of beams.
+_CGROUP_FILES = (  # versions 2 and 1
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory/memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
 
 
 @dataclass(frozen=True)
@@ -63,14 +67,20 @@ def free_memory(runtime: Runtime, share: float) -> int:
         free, total = torch.cuda.mem_get_info(runtime.device)
     else:
         memory = psutil.virtual_memory()
-        free, total = memory.available, min(memory.total, _container_limit())
+        limit, unused = container_memory(Path("/sys/fs/cgroup"))
+        free, total = min(memory.available, unused), min(memory.total, limit)
     return int(min(free, total * share))
 
 
-def _container_limit() -> int:
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else "max"
-    return sys.maxsize if text == "max" else int(text)
+def container_memory(root: Path) -> tuple[int, int]:
+    """The limit of the cgroup at `root`, and what is left of it. psutil sees only the host's."""
+    for limit_file, usage_file, reclaimable in _CGROUP_FILES:
+        path = root / limit_file
+        if path.exists() and (limit := path.read_text().strip()) != "max":
+            stats = dict(map(str.split, path.with_name("memory.stat").read_text().splitlines()))
+            used = int(path.with_name(usage_file).read_text()) - int(stats[reclaimable])
+            return int(limit), int(limit) - used
+    return sys.maxsize, sys.maxsize
 
 
 def _parameters(spec: ModelSpec) -> int:

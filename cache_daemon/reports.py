@@ -4,7 +4,7 @@ import time
 
 from cache_daemon.ledger import CrossSlot, Lease, Ledger
 from cache_daemon.pool import Layout
-from cache_daemon.sessions import Session
+from cache_daemon.sessions import is_encoding
 from slotstream_protos.v1.admin_pb2 import Slot, SlotCounts
 
 
@@ -62,5 +62,4 @@ class Reports:
 def _state(lease: Lease) -> str:
     if lease.stale:
         return "quarantined"
-    roles = {writer.role for writer in lease.writers if isinstance(writer, Session)}
-    return "encoding" if "encoder" in roles else "decoding" if roles else "leased"
+    return "encoding" if is_encoding(lease) else "decoding" if lease.writers else "leased"

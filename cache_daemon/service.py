@@ -14,7 +14,7 @@ from cache_daemon.ledger import Ledger
 from cache_daemon.plan import free_memory, plan_memory
 from cache_daemon.pool import Layout
 from cache_daemon.reports import Reports
-from cache_daemon.sessions import Session
+from cache_daemon.sessions import Session, is_encoding
 from cache_daemon.sharing import SharedPool
 from cache_daemon.statuses import Context, when_done
 from model_runtime.checkpoint import open_checkpoint
@@ -26,9 +26,6 @@ from slotstream_protos.transport import RunningService, listen
 from slotstream_protos.v1 import admin_pb2
 
 log = logging.getLogger(__name__)
-
-# How long a writer may stay on a stale lease: longer than a large model's encoder pass on a CPU.
-REVOCATION_SECONDS = 120.0
 
 
 async def start(config: ReplicaConfig, host: str, token: str) -> RunningService:
@@ -49,23 +46,25 @@ def _allocate(config: ReplicaConfig) -> "CacheService":
     spec = open_checkpoint(config.source, weights=False).spec
     plan = plan_memory(config, spec, runtime, free_memory(runtime, config.memory_share))
     log.info("%s on %s in %s: %s", config.name, runtime.device, runtime.precision, plan.describe())
-    return CacheService(config.name, plan.layout, runtime)
+    return CacheService(config, plan.layout, runtime)
 
 
 class CacheService(cache_pb2_grpc.CacheServicer):
-    def __init__(self, model: str, layout: Layout, runtime: Runtime) -> None:
+    def __init__(self, config: ReplicaConfig, layout: Layout, runtime: Runtime) -> None:
         self._runtime = runtime
+        self._work_seconds = config.work_seconds
         self._epoch = secrets.token_hex(6)
         self._shared = SharedPool(layout, runtime.device, self._epoch)
         self._shared.pool.leave_mark("daemon", self._epoch)
         runtime.synchronize()
         self._ledger = Ledger(layout.cross_slots, layout.self_slots)
-        self._reports = Reports(model, layout, self._ledger)
+        self._reports = Reports(config.name, layout, self._ledger)
         self._changed: dict[Held, asyncio.Event] = {}
         self._sessions: set[Session] = set()
         self._marked: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._watchers: set[asyncio.Task[None]] = set()
+        self._encoding = False
         self._closed = False
 
     def close(self) -> None:
@@ -109,6 +108,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
         session = Session(hello)
         handle = b"" if hello.pid == os.getpid() else self._shared.export()
         session.send(DaemonMessage(welcome=cache_pb2.Welcome(pool=handle, epoch=self._epoch)))
+        self._sessions.add(session)
         for role in self._marked:
             session.send(DaemonMessage(marked=role))
         self._watch(self._serve_writer(session, messages))
@@ -191,7 +191,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
         for session in self._sessions & lease.writers.keys():
             session.send(DaemonMessage(revoked=lease.generation))
             asyncio.get_running_loop().call_later(
-                REVOCATION_SECONDS, self._enforce_revocation, lease, session
+                self._work_seconds, self._enforce_revocation, lease, session
             )
         self._grant()
 
@@ -200,7 +200,6 @@ class CacheService(cache_pb2_grpc.CacheServicer):
             self._watch(self._remove(session, "it does not let go of a stale lease"))
 
     async def _serve_writer(self, session: Session, messages: AsyncIterator[WriterMessage]) -> None:
-        self._sessions.add(session)
         try:
             async for message in messages:
                 self._handle(session, message)
@@ -214,8 +213,10 @@ class CacheService(cache_pb2_grpc.CacheServicer):
         match message.WhichOneof("message"):
             case "attach":
                 session.send(self._attach(session, message.attach))
+                self._announce_encoding()
             case "detach":
                 self._ledger.detach(message.detach.generation, session, message.detach.content)
+                self._announce_encoding()
                 self._grant()
             case "marked":
                 self._marked.add(session.role)
@@ -234,12 +235,22 @@ class CacheService(cache_pb2_grpc.CacheServicer):
             cross_slot=lease.cross.index,
             self_slots=lease.selves,
             content=cache_pb2.Content.ValueType(lease.cross.content),
+            urgent=lease.urgent,
         )
         return DaemonMessage(attached=attached)
+
+    def _announce_encoding(self) -> None:
+        encoding = any(map(is_encoding, self._ledger.granted.values()))
+        if encoding != self._encoding:
+            self._encoding = encoding
+            for session in self._sessions:
+                if session.role == "decoder":
+                    session.send(DaemonMessage(encoding=encoding))
 
     async def _remove(self, session: Session, reason: str) -> None:
         await session.kill(reason)
         self._ledger.bury(session)
+        self._announce_encoding()
         self._grant()
 
     def _watch(self, work: Coroutine[None, None, None]) -> None:

@@ -7,6 +7,7 @@ import os
 
 import psutil
 
+from cache_daemon.ledger import Lease
 from slotstream_protos.internal import cache_pb2
 
 log = logging.getLogger(__name__)
@@ -41,3 +42,7 @@ class Session:
             return gone or not process.is_running()
         except psutil.NoSuchProcess:
             return True
+
+
+def is_encoding(lease: Lease) -> bool:
+    return any(isinstance(writer, Session) and writer.role == "encoder" for writer in lease.writers)

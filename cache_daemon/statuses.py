@@ -1,12 +1,15 @@
 """How the three services' calls end."""
 
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeAlias
 
 import grpc
 
 from cache_daemon.writer import StaleLease
+
+log = logging.getLogger(__name__)
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -25,5 +28,8 @@ async def statuses(context: Context) -> AsyncIterator[None]:
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
     except ValueError as error:
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    except ArithmeticError as error:
+        log.error("A request failed: %s", error)
+        await context.abort(grpc.StatusCode.INTERNAL, str(error))
     except ConnectionError as error:
         await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))

@@ -34,6 +34,7 @@ class Attachment:
     cross_slot: int
     self_slots: tuple[int, ...]
     content: cache_pb2.Content.ValueType
+    urgent: bool
     # Set when the lease goes stale: launch nothing more for it, and detach.
     revoked: bool = False
 
@@ -43,6 +44,7 @@ class Writer:
 
     def __init__(self, role: str, runtime: Runtime, address: str, token: str) -> None:
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.on_encoding: Callable[[bool], None] = lambda _: None
         self._role = role
         self._runtime = runtime
         self._epoch = ""
@@ -161,7 +163,11 @@ class Writer:
                 generation, answer = self._asked.popleft()
                 slots = message.attached
                 attachment = Attachment(
-                    generation, slots.cross_slot, tuple(slots.self_slots), slots.content
+                    generation,
+                    slots.cross_slot,
+                    tuple(slots.self_slots),
+                    slots.content,
+                    slots.urgent,
                 )
                 self._attachments.add(attachment)
                 if answer.cancelled():
@@ -176,6 +182,8 @@ class Writer:
                 self._revoke(lambda attachment: attachment.generation == message.revoked)
             case "marked":
                 self._marked[message.marked].set()
+            case "encoding":
+                self.on_encoding(message.encoding)
 
     def _revoke(self, matches: Callable[[Attachment], bool]) -> None:
         for attachment in filter(matches, self._attachments):

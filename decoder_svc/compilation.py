@@ -21,12 +21,15 @@ _INDUCTOR = {
 }
 
 
+def keep_compiled_code() -> None:
+    """Call it before any custom operator runs: torch then settles on a folder under /tmp."""
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
+
+
 class CompiledStep:
     """For one decoder only. Call it first with several rows."""
 
     def __init__(self) -> None:
-        # torch's own default is under /tmp, which a reboot empties.
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
         self.compilations = 0
         options: dict[str, Any] = {"guard_filter_fn": _keep_input_guards}
         self._step = torch.compile(

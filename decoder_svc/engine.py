@@ -1,5 +1,6 @@
-"""The decode loop. It runs on one thread, and waits for nothing but work and the device."""
+"""The decode loop. It runs on one thread, and never waits for a client."""
 
+import contextlib
 import queue
 import time
 from collections.abc import Callable
@@ -13,6 +14,9 @@ from model_runtime.activity import Activity
 # A job's first token is reported at once, and later ones this often: a message for every token
 # would cost a good part of making it on a CPU, and more than that on a GPU.
 _REPORT_SECONDS = 0.05
+# The longest that running text waits for the encoder. A step reads all the weights however few its
+# rows are, so on a CPU it pays to let the windows that are being encoded join first.
+_PATIENCE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -32,36 +36,55 @@ class Engine:
         self.steps = 0
         self.rows = 0
         self._deliver = deliver
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None only wakes it.
+        self._giving_way = False
+        self._stopped = False
         self._reported: dict[DecodeJob, tuple[int, float]] = {}  # tokens so far, and when
 
     def submit(self, job: Job) -> None:
         self._inbox.put(job)
 
+    def give_way(self, giving: bool) -> None:
+        """While the encoder wants the same cores, steps are few, and so have many rows."""
+        self._giving_way = giving
+        if not giving:
+            self._inbox.put(None)
+
     def stop(self) -> None:
+        self._stopped = True
         self._inbox.put(None)
 
     def run(self) -> None:
-        while True:
-            while self.scheduler.idle or not self._inbox.empty():
-                if (job := self._inbox.get()) is None:
-                    return
-                self.scheduler.add(job)
-            with self.activity:
-                self.turn()
+        while not self._stopped:
+            self._take_jobs()
+            if not self.scheduler.idle:
+                with self.activity:
+                    self.turn()
 
     def turn(self) -> None:
         ended = self.scheduler.take_ended()  # Stale rows are dropped here, before launch.
         turn = self.scheduler.plan()
         self.runner.launch(turn)
-        self._report(ended, [job for job, _ in turn.owners])  # While a GPU runs the step.
+        self._report(ended)  # While a GPU runs the step.
         self.scheduler.advance(turn, self.runner.collect())
         self.steps += bool(turn.rows)
         self.rows += len(turn.rows)
 
-    def _report(self, ended: list[Job], running: list[DecodeJob]) -> None:
+    def _take_jobs(self) -> None:
+        patience = 0.0
+        if self._giving_way and not self.scheduler.pressed:
+            self._report(self.scheduler.take_ended())
+            patience = _PATIENCE_SECONDS
+        with contextlib.suppress(queue.Empty):
+            job = self._inbox.get(timeout=None if self.scheduler.idle else patience)
+            while True:
+                if job:
+                    self.scheduler.add(job)
+                job = self._inbox.get_nowait()
+
+    def _report(self, ended: list[Job]) -> None:
         now, reports = time.monotonic(), []
-        for job in running:
+        for job in self.scheduler.generating():
             sent, when = self._reported.get(job, (0, 0.0))
             if now - when >= _REPORT_SECONDS and (settled := job.search.settled()) > sent:
                 best = job.search.live[0]

@@ -17,6 +17,7 @@ class Hold(Protocol):
     generation: int
     cross_slot: int
     self_slots: tuple[int, ...]
+    urgent: bool
     revoked: bool
 
 

@@ -8,7 +8,7 @@ from cache_daemon.pool import Pool
 from decoder_svc import selftest
 from decoder_svc.alignment import watch_chunk
 from decoder_svc.attention import REFERENCE, Attention, cpu_attention, triton_attention
-from decoder_svc.compilation import CompiledStep, Step
+from decoder_svc.compilation import CompiledStep, Step, keep_compiled_code
 from decoder_svc.extend import extend, fork
 from decoder_svc.graphs import Buckets, Capture, CudaCapture, bucket_sizes
 from decoder_svc.jobs import AlignJob
@@ -84,9 +84,7 @@ class Runner:
         try:
             sizes = bucket_sizes(self._max_rows)
             buckets = Buckets(self.decoder, self._step, sizes, capture)
-            # Every graph, with a spare row where there is room; the marks at the end stay whole.
-            longest = self.decoder.model.spec.max_tokens // 2
-            counts = [1, *(min(max(size - 1, 2), longest) for size in sizes[1:])]
+            counts = [smaller + 1 for smaller in [0, *sizes[:-1]]]  # Every graph, with spare rows.
             eager = self._unpadded(self.decoder, step)
             selftest.check_steps(buckets, eager, self.decoder, counts)
         except Exception as error:
@@ -108,11 +106,14 @@ class Runner:
 
 def start_runner(model: DecoderModel, pool: Pool, runtime: Runtime, compile: bool) -> Runner:
     """Returns once it is warm."""
+    keep_compiled_code()
     if runtime.is_cuda:
         runner = Runner(model, pool)
         runner.use_kernel(triton_attention)
     else:
         runner = Runner(model, pool, cpu_attention(runtime, model.spec.decoder.head_dim))
+        if runtime.precision == "int8" and native.compiler() and not native.load():
+            runner.warnings.append("the CPU kernels did not build, so slower ones run")
     if not compile:
         log.info("The decoder step runs uncompiled, which starts sooner")
     elif not runtime.is_cuda and not native.compiler():

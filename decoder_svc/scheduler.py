@@ -1,9 +1,11 @@
 """Decides what each turn of the decoder runs. Plain integers: no torch, no threads.
 
 Jobs join and leave between turns. The scheduler remembers which tokens each self slot holds, so
-that a position which any slot of a lease has computed is kept or copied, never computed again.
+that a position which any slot of a lease has computed is kept or copied. Only a prompt's last
+position is run again, for its logits.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -64,8 +66,17 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._waiting and not self._running
 
+    @property
+    def pressed(self) -> bool:
+        """Whether some job is urgent, or has yet to give its first token."""
+        jobs = self._waiting + self._running
+        return any(job.hold.urgent or not _generating(job) for job in jobs)
+
     def add(self, job: Job) -> None:
         self._waiting.append(job)
+
+    def generating(self) -> list[DecodeJob]:
+        return [job for job in self._running if isinstance(job, DecodeJob) and job.generating]
 
     def token_counts(self) -> dict[int, int]:
         return {slot: len(contents.tokens) for slot, contents in enumerate(self._slots)}
@@ -83,9 +94,8 @@ class Scheduler:
 
     def plan(self) -> Turn:
         turn = Turn()
-        for job in self._running:
-            if isinstance(job, DecodeJob) and job.generating:
-                self._continue(job, turn)
+        for decoding in self.generating():
+            self._continue(decoding, turn)
         for job in list(self._waiting):
             if not any(self._holds_up(other, job) for other in self._running):
                 self._start(job, turn)
@@ -106,12 +116,15 @@ class Scheduler:
         for job, place in turn.owners:
             try:
                 self._advance(job, turn.rows[place], outcomes[place])
-            except ValueError as error:
+            except (ValueError, ArithmeticError) as error:
                 job.error = error
 
     def _advance(
         self, job: DecodeJob, rows: Sequence[Row[float]], outcomes: Sequence[Outcome]
     ) -> None:
+        # The probe is taken before any rule, so only the model itself can spoil it.
+        if any(math.isnan(outcome.probe_probability) for outcome in outcomes):
+            raise ArithmeticError("the model's numbers overflowed; serve it in bfloat16 or float32")
         if not job.generating:
             contents = self._slots[job.slots[0]]
             for row, outcome in zip(rows, outcomes, strict=True):

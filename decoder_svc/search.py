@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from decoder_svc.rows import Outcome
 
-_NOTHING_LEFT = "the model gave no usable token: the options ban them all, or its numbers overflow"
+_NOTHING_LEFT = "the options leave no usable token: they ban them all"
 
 
 def common_length(*sequences: Sequence[int]) -> int:

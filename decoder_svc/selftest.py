@@ -10,6 +10,7 @@ from decoder_svc.step import Decoder
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # Fused kernels round less often than separate ones, and the difference grows with the layers.
 _STEP_TOLERANCE_FACTOR = 10
+_LENGTH = 16  # of the sequence that steps are checked on
 
 
 class SelfTestError(Exception):
@@ -47,14 +48,14 @@ def check_steps(buckets: Buckets, eager: Buckets, decoder: Decoder, counts: list
     pool, spec = decoder.pool, decoder.model.spec
     tolerance = _STEP_TOLERANCE_FACTOR * _TOLERANCE[pool.selves.dtype]
     for count in counts:
-        # Spare rows write token 0 at position 0 of this slot, so these rows must agree with them.
-        tokens = [0, *((count + 7 * i) % spec.vocab for i in range(1, count))]
+        # All rows share the scratch slot, so those at one position must agree on its token. Spare
+        # rows have token 0 at position 0; a single row has none beside it.
+        tokens = [0 if count > 1 else spec.start_token, *range(count, count + _LENGTH - 1)]
         rows = [
-            plain_row(token, position, pool.scratch_self, pool.scratch_cross)._replace(in_beam=1)
-            for position, token in enumerate(tokens)
+            plain_row(tokens[at] % spec.vocab, at, pool.scratch_self, pool.scratch_cross)
+            for at in (i % _LENGTH for i in range(count))
         ]
-        if count == 1:  # No spare rows here, so it can differ.
-            rows = [rows[0]._replace(token=spec.start_token)]
+        rows = [row._replace(in_beam=1) for row in rows]  # For their best tokens.
         logprobs = []
         for way in (buckets, eager):
             way.launch(rows)

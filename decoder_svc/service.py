@@ -42,6 +42,8 @@ async def start(config: ReplicaConfig, host: str, token: str, cache_address: str
         service = DecoderService(runner, writer)
         on_thread(service.engine.run).add_done_callback(service.engine_ended)
         stack.callback(service.engine.stop)
+        if not runtime.is_cuda:
+            writer.on_encoding = service.engine.give_way
         server, address = await listen(
             lambda server: decoder_pb2_grpc.add_DecoderServicer_to_server(service, server),
             host,

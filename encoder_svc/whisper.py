@@ -17,6 +17,7 @@ from cache_daemon.pool import Pool
 from encoder_svc.interface import Window
 from encoder_svc.layers import CrossProjection, EncoderLayer
 from encoder_svc.mel import LogMel
+from model_runtime.devices import Runtime
 from model_runtime.families.whisper import (
     SAMPLES_PER_POSITION,
     SECONDS_PER_POSITION,
@@ -49,7 +50,7 @@ class WhisperEncoder:
             weights.norm("model.encoder.layer_norm", spec.encoder.norm_eps),
             [weights.linear(f"{name}.k_proj", f"{name}.v_proj") for name in crosses],
         )
-        self.cached_tail = _uses_tail(config, spec, self._runtime.precision)
+        self.cached_tail = _uses_tail(config, spec, self._runtime)
         self._tails: list[Tensor] = []  # for each layer
         if self.cached_tail:
             self._encode_silence(spec)
@@ -98,12 +99,14 @@ class WhisperEncoder:
         self._cross.write(x, Pool(self._silent_slot, self._pool.selves), [0])
 
 
-def _uses_tail(config: ReplicaConfig, spec: WhisperSpec, precision: str) -> bool:
-    if precision == "float32":  # The exact path.
+def _uses_tail(config: ReplicaConfig, spec: WhisperSpec, runtime: Runtime) -> bool:
+    # float32 is the exact path. A GPU batches windows, and there a clip's margin would depend on
+    # the length of its neighbours.
+    if runtime.precision == "float32" or runtime.is_cuda:
         return False
     if config.cached_tail is not None:
         return config.cached_tail
-    tuned = config.precision == "auto" and precision == "int8"
+    tuned = config.precision == "auto" and runtime.precision == "int8"
     return tuned and (spec.encoder.layers, spec.encoder.width) in _BEAR_THE_TAIL
 
 

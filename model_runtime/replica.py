@@ -36,3 +36,6 @@ class ReplicaConfig:
     cached_tail: bool | None = None
     # For tensor work, in the encoder and in the decoder. None: every core that we may use.
     threads: int | None = None
+    # A writer that spends longer on one piece of work is hung. One encoder pass of a large model
+    # on a busy CPU can take a good part of it.
+    work_seconds: float = 120.0

@@ -220,6 +220,7 @@ class Settings(BaseSettings):
             compile=self.compile,
             cached_tail=self.cached_tail,
             threads=self.threads,
+            work_seconds=6 * self.hang_seconds,
         )
 
 

@@ -1,5 +1,6 @@
 """Whisper's shapes and special tokens."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ WINDOW_SAMPLES = 30 * SAMPLE_RATE
 SAMPLES_PER_POSITION = 2 * HOP  # of the encoder; also the step between timestamp tokens
 SECONDS_PER_POSITION = SAMPLES_PER_POSITION / SAMPLE_RATE
 _MULTILINGUAL_VOCAB = 51_865
+_MOST_GUESSED_HEADS = 48  # Alignment keeps about 1 MB for each.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,9 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
     generation = folder.json("generation_config.json") or config
     if config.get("activation_function", "gelu") != "gelu":
         raise folder.error("only the activation function gelu is supported")
+
+    if config["max_source_positions"] * SAMPLES_PER_POSITION != WINDOW_SAMPLES:
+        raise folder.error("only a window of 30 s (max_source_positions 1500) is supported")
 
     def token(name: str) -> int:
         found: int | None = tokenizer.token_to_id(f"<|{name}|>")
@@ -102,4 +107,5 @@ def _alignment_heads(generation: dict[str, Any], decoder: Stack) -> tuple[tuple[
         return named
     # A distilled model often keeps its teacher's list, which says nothing about its own heads.
     upper_half = range(decoder.layers // 2, decoder.layers)
-    return tuple((layer, head) for layer in upper_half for head in range(decoder.heads))
+    heads = [(layer, head) for layer in upper_half for head in range(decoder.heads)]
+    return tuple(heads[:: math.ceil(len(heads) / _MOST_GUESSED_HEADS)])

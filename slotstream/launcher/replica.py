@@ -21,8 +21,6 @@ logger = logging.getLogger(__name__)
 Role = type[ServiceActor]
 
 _STUBS: dict[Role, Any] = {CacheDaemon: CacheStub, Encoder: EncoderStub, Decoder: DecoderStub}
-# One encoder pass of a large model on a busy CPU takes longer than an actor may stay silent.
-_WORK_ALLOWANCE = 6
 # Long enough to download and compile a large model.
 _MAX_START_SECONDS = 3600
 
@@ -163,7 +161,7 @@ class SupervisedReplica:
             async def probe() -> None:
                 stats = await stub.GetStats(GetStatsRequest(), metadata=token_metadata(self._token))
                 busy = 0 if role is CacheDaemon else stats.current_seconds
-                if busy > _WORK_ALLOWANCE * self._hang_seconds:
+                if busy > self.planned.config.work_seconds:
                     raise ActorLost(f"{actor.title} has been stuck on one job for {busy:.0f} s")
 
             await actor.probe_until_hung(probe, self._hang_seconds)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cache_daemon.plan import plan_memory
+from cache_daemon.plan import container_memory, plan_memory
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.devices import Runtime
 from model_runtime.errors import StartupError
@@ -34,3 +34,12 @@ def test_the_plan_is_told_in_one_line():
 def test_too_little_memory_is_named(free, config):
     with pytest.raises(StartupError, match=r"^too little memory for tiny: .* is free; .*$"):
         plan(free, **config)
+
+
+def test_what_a_container_already_uses_is_not_free(tmp_path):
+    (tmp_path / "memory.max").write_text("2000\n")
+    (tmp_path / "memory.current").write_text("1500\n")
+    (tmp_path / "memory.stat").write_text("anon 1200\ninactive_file 300\n")
+    assert container_memory(tmp_path) == (2000, 800)
+    (tmp_path / "memory.max").write_text("max\n")
+    assert min(container_memory(tmp_path)) > 1 << 60

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import random
 import signal
@@ -162,10 +163,8 @@ async def test_a_dry_run_reports_what_eviction_then_frees(client, inputs):
         assert not granted.content
 
 
-async def test_a_hung_writer_is_killed_and_only_then_are_its_slots_free(
-    config, inputs, monkeypatch
-):
-    monkeypatch.setattr(service, "REVOCATION_SECONDS", 0.2)
+async def test_a_hung_writer_is_killed_and_only_then_are_its_slots_free(config, inputs):
+    config = dataclasses.replace(config, work_seconds=0.2)
     writers = ReplicaProcesses(config)
     async with own_daemon(config) as (address, _):
         writers.token, writers.addresses["cache"] = "token", address

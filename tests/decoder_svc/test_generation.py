@@ -124,3 +124,12 @@ def test_an_option_out_of_range_is_named(options):
 def test_a_token_beyond_the_vocabulary_never_reaches_the_device(toy):
     with pytest.raises(ValueError, match="token ids"):
         toy.job(toy.hold(0, [0]), [toy.spec.vocab])
+
+
+def test_a_window_that_overflows_fails_alone_and_is_not_blamed_on_the_options(toy):
+    toy.pool.cross[:, :, 3] = torch.inf
+    broken, fine = make_jobs(toy, [(slot, toy.prompt, {"max_new_tokens": 4}) for slot in (3, 0)])
+    toy.run(broken, fine)
+    toy.encode(toy.windows[3], 3)
+    assert isinstance(broken.error, ArithmeticError)
+    assert fine.complete and not fine.error

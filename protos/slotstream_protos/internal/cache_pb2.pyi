@@ -216,10 +216,13 @@ class DaemonMessage(google.protobuf.message.Message):
     REFUSED_FIELD_NUMBER: builtins.int
     REVOKED_FIELD_NUMBER: builtins.int
     MARKED_FIELD_NUMBER: builtins.int
+    ENCODING_FIELD_NUMBER: builtins.int
     revoked: builtins.int
     """The generation of an attached lease that has gone stale: stop and detach."""
     marked: builtins.str
     """The role of a writer, now or earlier, whose mark must be in the pool."""
+    encoding: builtins.bool
+    """To decoders: whether an encoder is attached to any lease, whenever that changes."""
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -236,10 +239,11 @@ class DaemonMessage(google.protobuf.message.Message):
         refused: global___Refused | None = ...,
         revoked: builtins.int = ...,
         marked: builtins.str = ...,
+        encoding: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["attached", b"attached", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attached", b"attached", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["welcome", "attached", "refused", "revoked", "marked"] | None: ...
+    def HasField(self, field_name: typing.Literal["attached", b"attached", "encoding", b"encoding", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attached", b"attached", "encoding", b"encoding", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["welcome", "attached", "refused", "revoked", "marked", "encoding"] | None: ...
 
 global___DaemonMessage = DaemonMessage
 
@@ -269,8 +273,10 @@ class Attached(google.protobuf.message.Message):
     CROSS_SLOT_FIELD_NUMBER: builtins.int
     SELF_SLOTS_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
+    URGENT_FIELD_NUMBER: builtins.int
     cross_slot: builtins.int
     content: global___Content.ValueType
+    urgent: builtins.bool
     @property
     def self_slots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -279,8 +285,9 @@ class Attached(google.protobuf.message.Message):
         cross_slot: builtins.int = ...,
         self_slots: collections.abc.Iterable[builtins.int] | None = ...,
         content: global___Content.ValueType = ...,
+        urgent: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "cross_slot", b"cross_slot", "self_slots", b"self_slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "cross_slot", b"cross_slot", "self_slots", b"self_slots", "urgent", b"urgent"]) -> None: ...
 
 global___Attached = Attached
 

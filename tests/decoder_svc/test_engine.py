@@ -1,0 +1,43 @@
+"""The loop on its own thread, while the encoder wants the cores."""
+
+import queue
+import threading
+
+import pytest
+
+from decoder_svc import engine as engine_module
+from decoder_svc.engine import Engine
+
+
+@pytest.fixture
+def waiting_engine(toy, monkeypatch):
+    monkeypatch.setattr(engine_module, "_PATIENCE_SECONDS", 3600)
+    reports = queue.Queue()
+    engine = Engine(toy.runner, lambda batch: [reports.put(report) for report in batch])
+    engine.give_way(True)
+    thread = threading.Thread(target=engine.run)
+    thread.start()
+    yield engine, lambda: reports.get(timeout=30)
+    engine.stop()
+    thread.join()
+
+
+def test_text_waits_for_the_encoder_after_its_first_token(toy, waiting_engine):
+    engine, next_report = waiting_engine
+    engine.submit(toy.job(toy.hold(0, [0]), toy.prompt, min_new_tokens=9, max_new_tokens=9))
+    report = next_report()
+    assert (len(report.tokens), report.last, engine.steps) == (1, False, 1)
+    engine.give_way(False)
+    while not report.last:
+        report = next_report()
+    assert engine.steps == 9
+
+
+def test_live_text_does_not_wait(toy, waiting_engine):
+    engine, next_report = waiting_engine
+    job = toy.job(toy.hold(0, [0]), toy.prompt, min_new_tokens=9, max_new_tokens=9)
+    job.hold.urgent = True
+    engine.submit(job)
+    while not next_report().last:
+        pass
+    assert job.complete
