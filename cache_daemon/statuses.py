@@ -30,6 +30,7 @@ async def statuses(context: Context) -> AsyncIterator[None]:
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
     except ArithmeticError as error:
         log.error("A request failed: %s", error)
-        await context.abort(grpc.StatusCode.INTERNAL, str(error))
+        # Not INTERNAL, which gRPC itself gives for a broken connection.
+        await context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
     except ConnectionError as error:
         await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))

@@ -136,6 +136,8 @@ class Lease:
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise invalid(error.details() or "the replica refused an option") from error
+            if error.code() == grpc.StatusCode.OUT_OF_RANGE:  # It would overflow again.
+                raise SlotstreamError(grpc.StatusCode.INTERNAL, str(error.details())) from error
             stale = error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.ABORTED)
             if stale and await self._was_evicted():
                 raise evicted() from error
