@@ -31,11 +31,12 @@ class OwnRequests:
     def __init__(self, name: str, admission: Admission, router: Router, metrics: Metrics) -> None:
         self._name = name
         self._runs = admission.runs
+        self._arrivals = admission.arrivals
         self._router = router
         self._metrics = metrics
 
     def list_requests(self) -> ListRequestsResponse:
-        return ListRequestsResponse(
+        listed = ListRequestsResponse(
             requests=[
                 RunningRequest(
                     request_id=request.id,
@@ -50,8 +51,24 @@ class OwnRequests:
                 for request in (run.request for run in self._runs.values())
             ]
         )
+        for arrival in self._arrivals:
+            listed.requests.add(
+                request_id=arrival.id,
+                kind=arrival.kind,
+                state="uploading",
+                age_seconds=arrival.age,
+                gateway=self._name,
+            )
+        return listed
 
     async def evict(self, query: EvictSlotsRequest) -> EvictSlotsResponse:
+        arrivals = [a for a in self._arrivals if _selects(query, a.id, "", a.age)]
+        if not query.dry_run:
+            await stop_all(arrivals, evicted())
+        ended = EvictSlotsResponse(request_ids=[arrival.id for arrival in arrivals])
+        return _joined([ended, await self._evict_runs(query)])
+
+    async def _evict_runs(self, query: EvictSlotsRequest) -> EvictSlotsResponse:
         runs = [
             run
             for run in self._runs.values()

@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 import re
+import time
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 import grpc
 
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.metrics import Metrics
-from slotstream.gateway.requests import Request
+from slotstream.gateway.requests import Kind, Request
 from slotstream.gateway.runs import Run
 from slotstream_protos.v1.events_pb2 import Event
 
@@ -32,33 +33,53 @@ def already_running(request_id: str) -> SlotstreamError:
     return SlotstreamError(grpc.StatusCode.ALREADY_EXISTS, f"request {request_id} is still running")
 
 
+class Arrival:
+    """A call that holds a place in the queue, and whose options have not come yet."""
+
+    def __init__(self, kind: Kind, limit: asyncio.Timeout) -> None:
+        self.id = f"upload-{uuid.uuid4().hex[:16]}"
+        self.kind = kind
+        self.error: SlotstreamError | None = None
+        self.ended = asyncio.Event()
+        self._limit = limit
+        self._began = time.monotonic()
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._began
+
+    def stop(self, error: SlotstreamError) -> None:
+        if self.error is None and not self.ended.is_set():
+            self.error = error
+            self._limit.reschedule(0)
+
+
 class Admission:
     def __init__(self, capacity: int, metrics: Metrics) -> None:
         self.runs: dict[str, Run] = {}
+        self.arrivals: set[Arrival] = set()
         self.draining = False
         self._capacity = capacity
         self._metrics = metrics
-        self._reserved = 0
         metrics.running.set_function(lambda: len(self.runs))
 
-    def check_room(self) -> None:
-        if self.draining:
-            raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
-        if len(self.runs) + self._reserved >= self._capacity:
-            self._metrics.refused.inc()
-            raise SlotstreamError(
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
-                f"the queue is full, with {self._capacity} requests; try again shortly",
-            )
-
-    @contextlib.contextmanager
-    def reserve(self) -> Iterator[None]:
-        self.check_room()
-        self._reserved += 1
+    @contextlib.asynccontextmanager
+    async def reserve(self, kind: Kind) -> AsyncIterator[None]:
+        self._check_room()
+        limit = asyncio.timeout(None)
+        arrival = Arrival(kind, limit)
+        self.arrivals.add(arrival)
         try:
-            yield
+            async with limit:
+                yield
+        except TimeoutError:
+            if arrival.error is None:
+                raise
         finally:
-            self._reserved -= 1
+            self.arrivals.remove(arrival)
+            arrival.ended.set()
+        if arrival.error:
+            raise arrival.error
 
     def start(self, request: Request, pipeline: AsyncIterator[Event]) -> Run:
         if request.id in self.runs:
@@ -70,19 +91,32 @@ class Admission:
     async def drain(self, seconds: float) -> None:
         """Takes no more requests, and ends those that have not finished in time."""
         self.draining = True
-        await _wait_for_end(list(self.runs.values()), seconds)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await _ended(self.arrivals)  # First, because they become runs.
+                await _ended(self.runs.values())
         error = SlotstreamError(grpc.StatusCode.UNAVAILABLE, "the server shut down; try again")
-        await stop_all(list(self.runs.values()), error)
+        await stop_all([*self.arrivals, *self.runs.values()], error)
+
+    def _check_room(self) -> None:
+        if self.draining:
+            raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
+        if len(self.runs) + len(self.arrivals) >= self._capacity:
+            self._metrics.refused.inc()
+            raise SlotstreamError(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"the queue is full, with {self._capacity} requests; try again shortly",
+            )
 
 
-async def stop_all(runs: list[Run], error: SlotstreamError) -> None:
-    for run in runs:
-        run.stop(error)
-    await _wait_for_end(runs, _CLEAN_UP_SECONDS)
-
-
-async def _wait_for_end(runs: list[Run], seconds: float) -> None:
+async def stop_all(calls: Sequence[Arrival | Run], error: SlotstreamError) -> None:
+    for call in calls:
+        call.stop(error)
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            for run in runs:
-                await run.ended.wait()
+        async with asyncio.timeout(_CLEAN_UP_SECONDS):
+            await _ended(calls)
+
+
+async def _ended(calls: Iterable[Arrival | Run]) -> None:
+    for call in list(calls):
+        await call.ended.wait()

@@ -31,8 +31,8 @@ MAX_OPTIONS_BYTES = 64 << 10
 
 
 class Gateway:
-    """A request is admitted, or refused, when its first event is asked for. That event is
-    Started, and comes before the chunks are read. Closing the events cancels the request.
+    """A request is admitted by `reserve`, and checked when its first event is asked for. That
+    event is Started, and comes before the chunks are read. Closing the events cancels the request.
     """
 
     def __init__(self, settings: Settings, catalog: Catalog, token: str, name: str) -> None:
@@ -50,12 +50,12 @@ class Gateway:
     def authenticate(self, key: str | None, admin: bool = False) -> Caller:
         return self._keys.authenticate(key, admin)
 
-    def reserve(self) -> contextlib.AbstractContextManager[None]:
+    def reserve(self, kind: Kind) -> contextlib.AbstractAsyncContextManager[None]:
         """Holds a place in the queue, or refuses, while a front end reads a request's options.
 
         Ask for the request's first event right after it, before anyone else can take the place.
         """
-        return self._admission.reserve()
+        return self._admission.reserve(kind)
 
     async def transcribe(
         self,
@@ -150,7 +150,6 @@ class Gateway:
         options: TranscribeOptions | CaptionOptions,
         size: int | None,
     ) -> Request:
-        self._admission.check_room()
         if options.ByteSize() > MAX_OPTIONS_BYTES:
             raise invalid(f"the options are longer than the limit of {MAX_OPTIONS_BYTES:,} bytes")
         uploads.check_size(size or 0, self.settings)

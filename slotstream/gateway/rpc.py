@@ -17,6 +17,7 @@ from slotstream.gateway import uploads
 from slotstream.gateway.admin import OwnRequests
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.keys import Caller, bearer_key
+from slotstream.gateway.requests import Kind
 from slotstream.gateway.results import collect_caption, collect_transcript
 from slotstream.gateway.statuses import status_of
 from slotstream_protos.v1 import admin_pb2, admin_pb2_grpc, models_pb2, speech_pb2, vision_pb2
@@ -38,6 +39,7 @@ class _Call:
         self.gateway = gateway
         self._message_class = GetMessageClass(method.input_type)
         self._context = context
+        self._kind: Kind = "caption" if method.containing_service.name == "Vision" else "transcribe"
         admin = method.containing_service.name == "Admin"
         self.caller: Caller = gateway.authenticate(_key(context.invocation_metadata()), admin)
         if (seconds := context.time_remaining()) is not None:
@@ -55,7 +57,7 @@ class _Call:
         return message
 
     async def first_if_room(self) -> Any:
-        with self.gateway.reserve():
+        async with self.gateway.reserve(self._kind):
             return await self.first()
 
     async def config(self) -> Any:

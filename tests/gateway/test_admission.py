@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import queue
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from slotstream.gateway import runs
 from slotstream.gateway.keys import Caller
+from slotstream_protos.v1.speech_pb2 import Transcript
 from tests.support import media
 from tests.support.calls import (
     ENDLESS,
@@ -250,3 +252,47 @@ def test_draining_ends_what_does_not_finish_in_time(serve):
     with fails("UNAVAILABLE", "shut down"):
         list(upload.call)
     assert api.server.wait_idle().gateways[0].ended_requests == {"UNAVAILABLE": 1}
+
+
+@contextlib.contextmanager
+def arriving(api):
+    """A one-message call, and a function that sends its message."""
+    messages = queue.SimpleQueue()
+    method = api.channel.stream_unary("/slotstream.v1.Speech/Transcribe")
+    call = method.future(iter(messages.get, None), timeout=120)
+    try:
+        eventually(api.requests)
+        yield call, lambda: messages.put(transcribe_request().SerializeToString())
+    finally:
+        messages.put(None)
+
+
+def test_draining_waits_for_a_message_that_is_still_arriving(serve, reference_tokens):
+    api = serve()
+    with arriving(api) as (call, send), ThreadPoolExecutor(1) as thread:
+        drained = thread.submit(api.server.run, api.server.running.drain())
+        eventually(lambda: not api.server.gateway.ready)
+        assert not drained.done()
+        send()
+        drained.result()
+        assert api.stats().gateways[0].ended_requests == {"OK": 1}
+    assert tokens_of(Transcript.FromString(call.result())) == reference_tokens
+
+
+def test_draining_ends_a_message_that_does_not_arrive_in_time(serve):
+    api = serve(drain_timeout=0.1)
+    with arriving(api) as (call, _), fails("UNAVAILABLE", "shut down"):
+        api.server.run(api.server.running.drain())
+        call.result()
+
+
+def test_a_message_that_is_still_arriving_is_listed_and_can_be_evicted(serve, check_sound):
+    api = serve(max_requests=1)
+    with arriving(api) as (call, _):
+        (listed,) = api.requests().values()
+        assert (listed.kind, listed.state, listed.model) == ("transcribe", "uploading", "")
+        assert api.evict(all=True, dry_run=True).request_ids == [listed.request_id]
+        assert api.evict(request_id=listed.request_id).request_ids == [listed.request_id]
+        with fails("ABORTED", "evicted"):
+            call.result()
+    assert check_sound(api) == {}

@@ -19,7 +19,7 @@ router = APIRouter()
 async def captions(
     request: Request, gateway: TheGateway, caller: TheCaller, cleanup: forms.Cleanup
 ) -> Response:
-    form = await forms.receive(request, gateway, cleanup)
+    form = await forms.receive(request, gateway, cleanup, "caption")
     options = caption_options(form.take_options(CaptionOptions))
     format = form.take("response_format", Literal["json", "text"], "json")
     streamed = form.take("stream", bool, False)

@@ -16,6 +16,7 @@ from slotstream.errors import SlotstreamError
 from slotstream.gateway import uploads
 from slotstream.gateway.core import MAX_OPTIONS_BYTES, Gateway
 from slotstream.gateway.http.errors import BadField
+from slotstream.gateway.requests import Kind
 from slotstream.settings import Settings
 
 _MAX_FIELDS = 256
@@ -78,28 +79,29 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-async def receive(request: Request, gateway: Gateway, cleanup: AsyncExitStack) -> Form:
+async def receive(
+    request: Request, gateway: Gateway, cleanup: AsyncExitStack, kind: Kind = "transcribe"
+) -> Form:
     """The file is spooled before the options are known, because they may follow it."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise BadField("file", "is missing: the body must be multipart/form-data")
     _check_size(int(request.headers.get("content-length", 0)) - _FRAMING_BYTES, gateway.settings)
-    with gateway.reserve():
-        async with aclosing(_body(request, gateway.settings)) as body:
-            parser = MultiPartParser(
-                request.headers,
-                body,
-                max_files=1,
-                max_fields=_MAX_FIELDS,
-                max_part_size=MAX_OPTIONS_BYTES,
-            )
-            try:
-                data = await parser.parse()
-            except MultiPartException as error:
-                raise HTTPException(400, f"the form cannot be read: {error.message}") from None
-            except OSError as error:
-                message = f"the server cannot store the upload: {error.strerror}"
-                raise SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message) from error
-    cleanup.push_async_callback(data.close)
+    async with gateway.reserve(kind), aclosing(_body(request, gateway.settings)) as body:
+        parser = MultiPartParser(
+            request.headers,
+            body,
+            max_files=1,
+            max_fields=_MAX_FIELDS,
+            max_part_size=MAX_OPTIONS_BYTES,
+        )
+        try:
+            data = await parser.parse()
+        except MultiPartException as error:
+            raise HTTPException(400, f"the form cannot be read: {error.message}") from None
+        except OSError as error:
+            message = f"the server cannot store the upload: {error.strerror}"
+            raise SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message) from error
+        cleanup.push_async_callback(data.close)
     form = Form(data)
     _check_size(form.size or 0, gateway.settings)
     return form

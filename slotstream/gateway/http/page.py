@@ -109,8 +109,9 @@ async def _transcribe_live(socket: WebSocket, gateway: Gateway) -> None:
         raise invalid("a live call begins with its sample rate and options, as JSON") from None
     caller = authenticate(socket, gateway, hello.key)
     names = ("model", "language", "task", "prompt")
-    options = transcribe_options({name: hello.options.get(name) for name in names})
-    mode = live_mode(hello.sample_rate, "pcm_f32le")
+    async with gateway.reserve("live"):
+        options = transcribe_options({name: hello.options.get(name) for name in names})
+        mode = live_mode(hello.sample_rate, "pcm_f32le")
     async with aclosing(gateway.transcribe_live(caller, options, mode, _samples(socket))) as events:
         async for event in events:
             await socket.send_json(replies.event_json(event))

@@ -1,5 +1,6 @@
 """The HTTP port as curl, a proxy or a browser meets it."""
 
+import asyncio
 import contextlib
 import http.client
 import json
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from websockets.sync.client import connect
 
+from tests.support.calls import Api
 from tests.support.media import PHOTO, SPEECH, audio_bytes, speech
 from tests.support.stack import eventually
 
@@ -170,3 +172,22 @@ def test_another_sites_page_cannot_drive_a_server_without_keys(speech_server):
     assert evict(Origin="http://site.example", Host="site.example") == 403
     assert web(speech_server).post(ROUTE, headers={"Origin": "null"}).status_code == 403
     assert "other sites" in first_live_event(speech_server, origin="null")["error"]["message"]
+
+
+def test_an_upload_can_be_evicted_and_is_waited_for_by_a_drain(stack):
+    body = HEAD + SPEECH.read_bytes() + b"\r\n--cut--\r\n"
+    with stack.gateway(stack.models[:1]) as server, Api(server) as api:
+        with upload(server, {"Content-Length": len(body)}) as call:
+            call.send(body[:1000])
+            (request_id,) = eventually(api.requests)
+            api.evict(request_id=request_id)
+            assert call.getresponse().status == 409
+        with upload(server, {"Content-Length": len(body)}) as call:
+            eventually(api.requests)
+            drained = asyncio.run_coroutine_threadsafe(server.running.drain(), server.loop)
+            eventually(lambda: not server.gateway.ready)
+            assert "shutting down" in first_live_event(server)["error"]["message"]
+            assert not drained.done()
+            call.send(body)
+            assert "morning train" in json.load(call.getresponse())["text"]
+            drained.result()
