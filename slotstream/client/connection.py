@@ -26,6 +26,8 @@ Tls = bool | str | os.PathLike[str]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
+# A call fails once its server has been silent for this long, and then for as long after a ping.
+_KEEPALIVE_MS = 30_000
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
 # gRPC gives UNAVAILABLE for these as it does for a server's own refusal.
 _NO_CONNECTION = re.compile(r"failed to connect to all addresses|errors resolving|DNS resolution")
@@ -126,6 +128,10 @@ def _open_channel(address: str, tls: Tls) -> grpc.Channel:
         # A server that comes back is noticed in a second, not in two minutes.
         ("grpc.initial_reconnect_backoff_ms", 200),
         ("grpc.max_reconnect_backoff_ms", 1000),
+        ("grpc.keepalive_time_ms", _KEEPALIVE_MS),
+        ("grpc.keepalive_timeout_ms", _KEEPALIVE_MS),
+        ("grpc.http2.ping_timeout_ms", _KEEPALIVE_MS),
+        ("grpc.http2.max_pings_without_data", 0),
         ("grpc.enable_http_proxy", int(not _LOOPBACK.fullmatch(address))),
     ]
     if tls is False:

@@ -11,9 +11,11 @@ import pytest
 from grpc import StatusCode
 
 from slotstream import AsyncClient, Client, Done, Segment, SlotstreamError, Started, TextDelta
+from slotstream.client import connection
 from tests.support.command import program
 from tests.support.media import PHOTO, SPEECH, audio_bytes, clip_a, pcm16, silence, speech
 from tests.support.stack import eventually
+from tests.support.wire import Wire
 
 PADDING = bytes(40 << 20)  # More than a server takes in one message.
 
@@ -191,3 +193,17 @@ def test_a_key_and_a_private_certificate_open_a_secured_server(stack, tmp_path):
         assert models(tls=cert, api_key="sesame\n") == ["tiny"]
         assert models(tls=cert) is StatusCode.UNAUTHENTICATED
         assert models(tls=True, api_key="sesame") is StatusCode.UNAVAILABLE
+
+
+def test_a_call_fails_when_its_server_vanishes(stack, speech_server, monkeypatch):
+    monkeypatch.setattr(connection, "_KEEPALIVE_MS", 1500)
+    closed = threading.Event()
+    with Wire(stack, speech_server.address) as wire, Client(wire.address) as client:
+        events = client.transcribe_live(iter(closed.wait, True), timeout=30)
+        assert isinstance(next(events), Started)
+        wire.pause()
+        with pytest.raises(SlotstreamError) as failure:
+            list(events)
+        closed.set()
+    assert failure.value.code == StatusCode.UNAVAILABLE
+    speech_server.wait_idle()
