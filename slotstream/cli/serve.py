@@ -91,6 +91,11 @@ def serve(
 
     settings = load_settings(config, **{name: flags[name] for name in flags if flags[name] != []})
     log_to_stderr()
+    if os.environ.get("SLOTSTREAM_API_KEY") and not settings.api_keys:
+        logger.warning(
+            "This server asks for no API key: SLOTSTREAM_API_KEY is for clients. "
+            "To require one, set SLOTSTREAM_API_KEYS"
+        )
     if settings.detach:
         _serve_detached(settings)
     else:

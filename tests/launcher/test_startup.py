@@ -72,3 +72,10 @@ def test_one_machine_refuses_more_replicas_than_it_has_gpus():
     settings = preflight.settle(load_settings(replicas=3), 2)
     with pytest.raises(preflight.StartupError, match="need 3 GPUs, and this machine has 2"):
         preflight.make_plan(settings, 2)
+
+
+@pytest.mark.parametrize(("keys", "warned"), [({}, True), ({"SLOTSTREAM_API_KEYS": "abc"}, False)])
+def test_the_clients_key_variable_is_not_silently_taken_for_the_servers(keys, warned):
+    run = slotstream("serve", "--detach", SLOTSTREAM_API_KEY="abc", **keys)
+    assert ("set SLOTSTREAM_API_KEYS" in run.stderr) == warned
+    assert "abc" not in run.stderr
