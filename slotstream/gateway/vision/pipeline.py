@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 from slotstream.gateway.leases import Lease
@@ -18,13 +20,16 @@ from slotstream_protos.v1.events_pb2 import (
     Retract,
 )
 
+# Huge images wait for each other in their threads, which uploads and speech must not need.
+_image_threads = ThreadPoolExecutor(thread_name_prefix="image")
+
 
 async def caption(
     request: Request, options: Options, file: BinaryIO
 ) -> AsyncGenerator[Event, None]:
     """Every event after Started. A prompt's window is its place among the prompts."""
     warnings: list[str] = []
-    pixels = await asyncio.to_thread(
+    read = functools.partial(
         read_image,
         file,
         size=options.spec.image_size,
@@ -32,6 +37,7 @@ async def caption(
         max_pixels=request.settings.max_image_pixels,
         warn=warnings.append,
     )
+    pixels = await asyncio.wrap_future(_image_threads.submit(read))
     # The limits on prompts and tokens bound the queue, and a slow reader holds no slot.
     events: asyncio.Queue[Event | None] = asyncio.Queue()
     captions = _Captions(request, options, events.put_nowait)
