@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from model_runtime.families.whisper import SAMPLE_RATE
-from slotstream.errors import invalid
+from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.media.pcm import PcmDecoder
 from slotstream.gateway.requests import Request
 from slotstream.gateway.speech.draft import Draft
@@ -22,6 +22,8 @@ from slotstream_protos.v1.speech_pb2 import LiveMode
 
 # Seconds of new audio between provisional passes. A word waits half of this, on average.
 _PREVIEW_EVERY = 0.8
+# Seconds by which input may be late before what was said so far becomes final.
+_STALL = 2.0
 # Finished windows that may wait. Beyond them, input is left unread, and so its sender waits.
 _BACKLOG = 2
 # Bytes decoded and listened to at a time: at most a second, which holds up the loop for 2 ms.
@@ -73,6 +75,7 @@ class _Listener:
         self._taken = asyncio.Event()
         self._closed = False
         self._samples = 0
+        self._chunk_start = 0.0
         self._previewed = 0.0  # the time up to which audio has been handed out
 
     @property
@@ -82,6 +85,7 @@ class _Listener:
     async def listen(self, chunks: AsyncIterator[bytes]) -> None:
         try:
             async for chunk in chunks:
+                self._chunk_start = self.seconds
                 for first in range(0, len(chunk), _SLICE):
                     self._hear(self._pcm.feed(chunk[first : first + _SLICE]))
                     while len(self._finished) >= _BACKLOG:
@@ -89,28 +93,35 @@ class _Listener:
                         await self._taken.wait()
                     await asyncio.sleep(0)
                 self._heard.set()
-            self._hear(self._pcm.flush())
-            if last := self._cutter.unfinished():
-                self._finished.append(last)
+        except SlotstreamError:
+            self._flush()
+            raise
+        else:
+            self._flush()
         finally:
             self._closed = True
             self._heard.set()
 
     async def next_window(self) -> tuple[Window, bool] | None:
         """A finished window if one waits, or else the unfinished one once it has grown."""
-        growth = _PREVIEW_EVERY
+        growth, waited = _PREVIEW_EVERY, 0.0
         while not self._finished:
             if self._closed:
                 return None
             if window := self._grown(growth):
                 self._previewed = self.seconds
                 return window, False
+            # A sender of long chunks is not late until it has had the time to record another.
+            late = waited - (self.seconds - self._chunk_start)
+            if late >= _STALL and (window := self._cutter.cut()):
+                return window, True
             self._heard.clear()
+            waited += _PREVIEW_EVERY
             growth = 0.0  # If the input stalls, what there is gets shown.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_PREVIEW_EVERY):
                     await self._heard.wait()
-                growth = _PREVIEW_EVERY
+                growth, waited = _PREVIEW_EVERY, 0.0
         self._taken.set()
         return self._finished.popleft(), True
 
@@ -124,6 +135,11 @@ class _Listener:
         begun = window.seconds - window.speech[0].start > growth / 2
         spoken = window.speech_after(self._previewed - window.start) > 0
         return window if begun and spoken else None
+
+    def _flush(self) -> None:
+        self._hear(self._pcm.flush())
+        if last := self._cutter.unfinished():
+            self._finished.append(last)
 
     def _hear(self, samples: Samples) -> None:
         self._samples += len(samples)

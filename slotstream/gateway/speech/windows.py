@@ -119,6 +119,18 @@ class Cutter:
         left = speech_frames(self._probabilities) if self._measured else len(self._samples)
         return self._window(len(self._samples)) if left else None
 
+    def cut(self) -> Window | None:
+        """Ends the unfinished window here, although more audio may follow."""
+        if self.unfinished() is None:
+            return None
+        # The detector has yet to judge the samples of a frame that is not whole.
+        frames = len(self._probabilities)
+        length = frames * FRAME if self._measured else len(self._samples)
+        window = self._window(length)
+        self._samples, self._probabilities = self._samples[length:], self._probabilities[frames:]
+        self.offset += length
+        return window
+
     def _skip_silence(self) -> list[tuple[int, int]]:
         runs = speech_frames(self._probabilities)
         if not self._measured:

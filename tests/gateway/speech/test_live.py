@@ -1,4 +1,4 @@
-"""Live audio through gRPC, on whisper-tiny. Input waits for events, and never for the clock."""
+"""Live audio through gRPC, on whisper-tiny. Input waits for events, and not for the clock."""
 
 import asyncio
 import queue
@@ -7,7 +7,7 @@ import grpc
 import numpy as np
 import pytest
 
-from slotstream import Retract, Segment, SlotstreamError, TextDelta
+from slotstream import Client, Retract, Segment, SlotstreamError, TextDelta
 from slotstream_protos.v1.speech_pb2 import LiveMode, TranscribeOptions
 from tests.support.media import RATE, clip_a, clip_b, noise, pcm16, silence, speech
 from tests.support.speech import A, B, final_text, of_type, plain
@@ -108,3 +108,27 @@ def test_what_live_audio_cannot_have_is_refused(speech_client, options):
     with pytest.raises(SlotstreamError, match=next(iter(options))) as refusal:
         list(speech_client.transcribe_live([b""], **options))
     assert refusal.value.code == grpc.StatusCode.INVALID_ARGUMENT
+
+
+@pytest.mark.parametrize("vad", [True, False])
+def test_a_stall_makes_the_words_so_far_final_and_the_stream_goes_on(speech_client, vad):
+    microphone = Microphone(speech_client, language="en", vad=vad)
+    microphone.say(clip_a()[:-100])
+    microphone.say(clip_a()[-100:], until=Segment)
+    microphone.say(clip_b())
+    microphone.close()
+    assert plain(final_text(microphone.events)) == f"{A} {B}"
+    second = of_type(microphone.events, Segment)[1]
+    assert second.start == pytest.approx(len(clip_a()) / RATE, abs=0.6)
+
+
+def test_the_last_words_come_before_the_timeout_ends_the_call(stack):
+    with (
+        stack.gateway(stack.models[:1], upload_timeout=1) as server,
+        Client(server.address) as client,
+    ):
+        microphone = Microphone(client, language="en")
+        microphone.say(clip_a(), until=Segment)
+        with pytest.raises(SlotstreamError, match="stalled"):
+            microphone.close()
+    assert plain(final_text(microphone.events)) == A
