@@ -5,6 +5,7 @@ or emptied fills by itself. While it is away, writes are dropped and reads give 
 """
 
 import contextlib
+import hashlib
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -64,8 +65,9 @@ class Directory(Protocol):
     async def close(self) -> None: ...
 
 
-def open_directory(redis_url: str | None) -> Directory:
-    return RedisDirectory(redis_url) if redis_url else MemoryDirectory()
+def open_directory(redis_url: str | None, token: str) -> Directory:
+    """Each service has a token of its own, and sees only the entries that were made with it."""
+    return RedisDirectory(redis_url, token) if redis_url else MemoryDirectory()
 
 
 class MemoryDirectory:
@@ -95,15 +97,18 @@ class MemoryDirectory:
         pass
 
 
-_REPLICAS_KEY = "slotstream:replicas"
-_NAMES_KEY = "slotstream:gateways"
-_GATEWAY_KEY = "slotstream:gateway:"
+# Each start has new keys, so those of a service that has stopped must go by themselves.
+_KEY_SECONDS = 3600
 _REPLICAS = TypeAdapter(list[ReplicaRecord])
 _GATEWAY = TypeAdapter(GatewayRecord)
 
 
 class RedisDirectory:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, token: str) -> None:
+        prefix = f"slotstream:{hashlib.sha256(token.encode()).hexdigest()[:16]}"
+        self._replicas_key = f"{prefix}:replicas"
+        self._names_key = f"{prefix}:gateways"
+        self._gateway_key = f"{prefix}:gateway:"
         try:
             self._redis = Redis.from_url(
                 url,
@@ -120,38 +125,41 @@ class RedisDirectory:
 
     async def check(self) -> None:
         try:
-            await self._redis.exists(_REPLICAS_KEY)
+            await self._redis.exists(self._replicas_key)
         except (RedisError, OSError) as error:
             raise StartupError(f"cannot use Redis: {error}") from error
 
     async def publish(self, records: Sequence[ReplicaRecord]) -> None:
         with self._if_reachable():
-            await self._redis.set(_REPLICAS_KEY, _REPLICAS.dump_json(list(records)))
+            await self._redis.set(
+                self._replicas_key, _REPLICAS.dump_json(list(records)), ex=_KEY_SECONDS
+            )
 
     async def replicas(self) -> list[ReplicaRecord] | None:
         with self._if_reachable():
-            if saved := await self._redis.get(_REPLICAS_KEY):
+            if saved := await self._redis.get(self._replicas_key):
                 return _REPLICAS.validate_json(saved)
         return None
 
     async def announce(self, record: GatewayRecord, seconds: float = _GATEWAY_SECONDS) -> None:
-        key, lifetime = _GATEWAY_KEY + record.gateway, round(seconds * 1000)
+        key, lifetime = self._gateway_key + record.gateway, round(seconds * 1000)
         with self._if_reachable():
             async with self._redis.pipeline() as commands:
                 commands.set(key, _GATEWAY.dump_json(record), px=lifetime)
-                commands.sadd(_NAMES_KEY, key)
+                commands.sadd(self._names_key, key)
+                commands.expire(self._names_key, _KEY_SECONDS)
                 await commands.execute()
 
     async def withdraw(self, gateway: str) -> None:
         with self._if_reachable():
-            await self._redis.delete(_GATEWAY_KEY + gateway)
+            await self._redis.delete(self._gateway_key + gateway)
 
     async def gateways(self) -> list[GatewayRecord] | None:
         with self._if_reachable():
-            keys = list(await self._redis.smembers(_NAMES_KEY))
+            keys = list(await self._redis.smembers(self._names_key))
             saved = await self._redis.mget(keys) if keys else []
             if expired := [key for key, value in zip(keys, saved, strict=True) if value is None]:
-                await self._redis.srem(_NAMES_KEY, *expired)
+                await self._redis.srem(self._names_key, *expired)
             return [_GATEWAY.validate_json(value) for value in saved if value is not None]
         return None
 

@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha import reflection
 
 from slotstream.gateway import ports, rpc, speech
 from slotstream.gateway.core import Gateway
-from slotstream.gateway.directory import open_directory
+from slotstream.gateway.directory import Directory, open_directory
 from slotstream.gateway.http import create_app
 from slotstream.gateway.models import Catalog
 from slotstream.settings import Settings
@@ -41,7 +41,9 @@ async def start_gateway(
         catalog = await asyncio.to_thread(Catalog, settings.models)
         if any(model.spec.kind == "speech" for model in catalog):
             await asyncio.to_thread(speech.warm_up)
-        running = RunningGateway(Gateway(settings, catalog, token, name), grpc_port, http_port)
+        gateway = Gateway(settings, catalog, token, name)
+        directory = open_directory(settings.redis_url, token)
+        running = RunningGateway(gateway, directory, grpc_port, http_port)
         await running.start(token, peer_host)
         on_failure.pop_all()
     return running
@@ -49,11 +51,15 @@ async def start_gateway(
 
 class RunningGateway:
     def __init__(
-        self, gateway: Gateway, grpc_port: socket.socket, http_port: socket.socket
+        self,
+        gateway: Gateway,
+        directory: Directory,
+        grpc_port: socket.socket,
+        http_port: socket.socket,
     ) -> None:
         settings = gateway.settings
         self.gateway = gateway
-        self.directory = open_directory(settings.redis_url)
+        self.directory = directory
         self._health = health.aio.HealthServicer()
         self._grpc = grpc.aio.server(
             interceptors=[rpc.ReflectionGuard(gateway)], options=ports.GRPC_OPTIONS

@@ -35,7 +35,7 @@ def check_surroundings(settings: Settings) -> None:
 
 
 async def _check_redis(url: str) -> None:
-    directory = open_directory(url)
+    directory = open_directory(url, token="")
     try:
         await directory.check()
     finally:

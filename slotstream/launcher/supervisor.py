@@ -47,7 +47,7 @@ class Supervisor(LoggingActor):
         super().__init__()
         self._settings = settings
         self._replicas = Replicas(plan, token, settings.hang_seconds, detached=True)
-        self._redis = open_directory(settings.redis_url) if settings.redis_url else None
+        self._redis = open_directory(settings.redis_url, token) if settings.redis_url else None
         self._gateways: list[SupervisedGateway] = []
         for index in range(settings.gateways):
             name = f"gateway-{index}"

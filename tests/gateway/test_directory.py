@@ -16,15 +16,15 @@ GATEWAY = GatewayRecord("gateway-0", "h:4", {"tiny-0": 3}, frozenset({"a", "b"})
 @pytest.fixture(params=["memory", "redis"])
 async def directory(request):
     url = request.getfixturevalue("redis_server").url if request.param == "redis" else None
-    directory = open_directory(url)
+    directory = open_directory(url, "token")
     await directory.check()
     yield directory
     await directory.close()
 
 
 @contextlib.asynccontextmanager
-async def opened(url):
-    directory = open_directory(url)
+async def opened(url, token="token"):
+    directory = open_directory(url, token)
     try:
         yield directory
     finally:
@@ -85,3 +85,13 @@ async def test_a_wrong_password_is_named_but_not_shown(redis_server):
         with pytest.raises(StartupError, match="password") as caught:
             await directory.check()
     assert "s3cret" not in str(caught.value)
+
+
+async def test_two_services_share_a_database_without_seeing_each_other(redis_server):
+    async with opened(redis_server.url, "ours") as ours, opened(redis_server.url) as theirs:
+        await ours.publish([FIRST])
+        await ours.announce(GATEWAY)
+        await theirs.publish([SECOND])
+        assert await theirs.gateways() == []
+        await theirs.withdraw(GATEWAY.gateway)
+        assert (await ours.replicas(), await ours.gateways()) == ([FIRST], [GATEWAY])

@@ -13,7 +13,7 @@ from tests.support.stack import eventually
 @pytest.fixture
 def directory(stack, redis_server):
     """Lists the replica again every second, as the supervisor does."""
-    directory = open_directory(redis_server.url)
+    directory = open_directory(redis_server.url, stack.token)
     record = stack.replica(stack.models[0]).record
 
     async def keep_published():
