@@ -58,7 +58,7 @@ class PassageWriter:
         closed = bool(cues) and cues[-1].closed
         reached = cues[-1].end if closed else window.seconds
         unsaid = _UNSAID if hypothesis.stopped else _UNSAID_AT_LIMIT
-        if self.options.word_timestamps or window.seconds - reached >= unsaid:
+        if not cues or self.options.word_timestamps or window.seconds - reached >= unsaid:
             window = await measured(window)
 
         rest = None

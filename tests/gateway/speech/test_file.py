@@ -11,6 +11,8 @@ import pytest
 
 from slotstream import Client, Retract, Segment, SlotstreamError, TextDelta
 from slotstream.gateway.leases import Lease
+from slotstream.gateway.speech import passage
+from slotstream.gateway.speech.vad import Detector
 from slotstream.settings import ModelEntry
 from tests.support.media import RATE, SPEECH, clip_a, clip_b, noise, silence, speech
 from tests.support.speech import A, B, encode, final_text, of_type, plain, tiny, wav
@@ -223,3 +225,11 @@ def test_losing_a_replica_loses_and_repeats_no_segment(stack):
         events += stream
         assert plain(final_text(events)) == " ".join([A, B] * 3)
         assert server.wait_idle().gateways[0].retries > 0
+
+
+def test_a_clip_that_passed_at_a_glance_and_gave_no_text_is_warned_of(speech_client, monkeypatch):
+    monkeypatch.setattr(passage, "decode_text", lambda *_: "")
+    assert Detector().speaks_throughout(clip_a())
+    transcript = speech_client.transcribe(wav(clip_a()), language="en")
+    assert transcript.text == ""
+    assert ["gave no text" in warning for warning in transcript.warnings] == [True]
