@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from model_runtime.limits import CANDIDATES, MAX_PHRASE_TOKENS, MAX_PHRASES
 from slotstream.errors import invalid
 from slotstream.gateway.models import ServedModel
+from slotstream.gateway.text import encode_text
 from slotstream_protos.internal.decoder_pb2 import Phrase, Rules
 from slotstream_protos.v1.decoding_pb2 import Decoding
 
@@ -48,7 +49,7 @@ def _phrases(model: ServedModel, words: Sequence[str]) -> list[Phrase]:
     for word in filter(None, map(str.strip, words)):
         for cased in {word, word.lower(), word.capitalize()}:
             for text in (cased, " " + cased):
-                tokens = model.tokenizer.encode(text, add_special_tokens=False).ids
+                tokens = encode_text(model.tokenizer, text)
                 if len(tokens) > MAX_PHRASE_TOKENS:
                     raise invalid(
                         f"the suppressed word {word[:100]!r} is {len(tokens)} tokens long, "

@@ -1,5 +1,6 @@
 """Turns tokens into text as they arrive, never cutting a character in two."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -41,6 +42,12 @@ class TextStream:
         piece = Piece(text.replace(_BROKEN, ""), self._tokens[:whole], self._logprobs[:whole])
         del self._tokens[:whole], self._logprobs[:whole]
         return piece
+
+
+def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Users' text. Timestamps are not marked as special, so the tokenizer would find them in it."""
+    pieces = re.split(r"(?<=<)(?=\|)", text)
+    return [t for piece in pieces for t in tokenizer.encode(piece, add_special_tokens=False).ids]
 
 
 def decode_text(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:

@@ -65,3 +65,9 @@ def test_a_word_is_suppressed_at_the_start_of_a_sentence_and_in_its_middle(tiny)
     rules = read_rules(tiny, Decoding(suppress_words=[" train ", ""]))
     spellings = {tiny.tokenizer.decode(phrase.tokens) for phrase in rules.suppressed}
     assert spellings == {"train", " train", "Train", " Train"}
+
+
+def test_a_suppressed_word_that_looks_like_a_timestamp_stays_text(tiny):
+    phrases = read_rules(tiny, Decoding(suppress_words=["<|0.00|>"])).suppressed
+    assert {tiny.tokenizer.decode(phrase.tokens).strip() for phrase in phrases} == {"<|0.00|>"}
+    assert max(max(phrase.tokens) for phrase in phrases) < tiny.spec.stop_token

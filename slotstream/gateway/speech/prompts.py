@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 
 from model_runtime.families.whisper import WhisperSpec
 from slotstream.errors import invalid
+from slotstream.gateway.text import encode_text
 from slotstream_protos.internal.decoder_pb2 import Rules
 
 # More than fits in any prompt. The rest is not worth tokenising.
@@ -64,8 +65,4 @@ class Prompts:
 
     def _encode(self, tokenizer: Tokenizer, text: str) -> list[int]:
         text = " ".join(text.split())
-        # Timestamps are not marked as special, so the tokenizer would find them in users' text.
-        pieces = (" " + text).replace("<|", "<\n|").split("\n") if text else []
-        return [
-            t for piece in pieces for t in tokenizer.encode(piece, add_special_tokens=False).ids
-        ]
+        return encode_text(tokenizer, " " + text) if text else []
