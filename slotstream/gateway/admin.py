@@ -187,6 +187,8 @@ async def _evict_rest(
     order = EvictRequest(dry_run=query.dry_run)
     if not query.request_id:
         order.cached_older_than_seconds = query.older_than_seconds
+    elif not query.older_than_seconds:
+        order.request_ids.append(query.request_id)  # It may have ended, and left slots cached.
     if not query.idle:
         listed = await replica.ask(replica.cache.ListSlots, ListSlotsRequest())
         if listed is None:

@@ -197,3 +197,17 @@ def test_a_hung_replica_is_named_and_hangs_no_call(
     wired.cache.resume()
     assert tokens_of(survivor.result()) == reference_tokens
     assert check_sound(api) == {"ABORTED": 1, "OK": 1}
+
+
+def test_evicting_a_request_that_has_ended_frees_the_slots_that_it_left_cached(serve):
+    api = serve()
+    api.evict(idle=True)
+    api.transcribe(clip(1), request_id="ended")
+    api.transcribe(clip(2), request_id="other")
+    api.server.wait_idle()
+    assert api.evict(request_id="ended", older_than_seconds=600).freed_bytes == 0
+    assert len(api.evict(request_id="ended", dry_run=True).slots) == 1
+    freed = api.evict(request_id="ended")
+    (kept,) = api.slots(include_cached=True)
+    assert (freed.request_ids, freed.freed_bytes) == ([], kept.bytes)
+    assert [slot.index for slot in api.evict(request_id="other").slots] == [kept.index]
