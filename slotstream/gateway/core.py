@@ -123,6 +123,11 @@ class Gateway:
         models = (model for model in self._catalog if model.spec.kind == kind)
         return any(self._router.usable(m.name) for m in models) and not self._admission.draining
 
+    def serves_model(self, name: str) -> bool:
+        """Whether this model would take a request now."""
+        usable = self._router.usable(self._catalog.find(name).name)
+        return bool(usable) and not self._admission.draining
+
     def metrics_text(self) -> str:
         return self._metrics.text()
 

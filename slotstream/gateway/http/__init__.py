@@ -23,10 +23,12 @@ def create_app(gateway: Gateway) -> FastAPI:
         return PlainTextResponse("ok\n")
 
     @app.api_route("/readyz", methods=["GET", "HEAD"])
-    async def ready() -> Response:
-        if gateway.ready:
-            return PlainTextResponse("ready\n")
-        return PlainTextResponse("not ready\n", 503)
+    async def ready(model: str = "") -> Response:
+        if model == "*":
+            served = gateway.serves("speech") or gateway.serves("vision")
+        else:
+            served = gateway.serves_model(model) if model else gateway.ready
+        return PlainTextResponse("ready\n") if served else PlainTextResponse("not ready\n", 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -191,3 +191,16 @@ def test_an_upload_can_be_evicted_and_is_waited_for_by_a_drain(stack):
             call.send(body)
             assert "morning train" in json.load(call.getresponse())["text"]
             drained.result()
+
+
+def test_readiness_can_be_asked_of_one_model_or_of_any(stack):
+    def statuses(*names):
+        return [web(server).get("/readyz", params={"model": name}).status_code for name in names]
+
+    with stack.gateway(replicas=[]) as server:
+        assert statuses("*", "tiny") == [503, 503]
+        server.publish([stack.replica(stack.models[0]).record])
+        eventually(lambda: statuses("tiny") == [200])
+        assert statuses("*", "whisper-1", "blip", "", "huge") == [200, 200, 503, 503, 404]
+        server.run(server.running.drain())
+        assert statuses("*", "tiny") == [503, 503]
