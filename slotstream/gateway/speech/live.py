@@ -30,14 +30,20 @@ _BACKLOG = 2
 _SLICE = 8_000
 
 
-async def transcribe_live(
+def transcribe_live(
     request: Request, options: Options, mode: LiveMode, chunks: AsyncIterator[bytes]
 ) -> AsyncGenerator[Event, None]:
-    """Every event after Started."""
+    """Checks the options at once, and gives every event after Started."""
     if options.split_channels or options.track is not None:
         raise invalid("live audio has one channel and one track: unset split_channels and track")
     rate = mode.sample_rate if mode.HasField("sample_rate") else SAMPLE_RATE
     listener = _Listener(request, PcmDecoder(rate, mode.encoding), vad=options.vad)
+    return _events(request, options, listener, chunks)
+
+
+async def _events(
+    request: Request, options: Options, listener: "_Listener", chunks: AsyncIterator[bytes]
+) -> AsyncGenerator[Event, None]:
     transcriber = Transcriber(request, options, channels=1)
     transcript = Transcript(request, options, channels=1)
     preview = Preview(request, options, transcriber.channels[0])

@@ -104,9 +104,9 @@ def test_input_that_the_model_cannot_keep_up_with_is_left_unread(speech_server):
 
 
 @pytest.mark.parametrize("options", [{"split_channels": True}, {"track": 0}, {"sample_rate": 0}])
-def test_what_live_audio_cannot_have_is_refused(speech_client, options):
+def test_what_live_audio_cannot_have_is_refused_before_started(speech_client, options):
     with pytest.raises(SlotstreamError, match=next(iter(options))) as refusal:
-        list(speech_client.transcribe_live([b""], **options))
+        next(speech_client.transcribe_live([b""], **options))
     assert refusal.value.code == grpc.StatusCode.INVALID_ARGUMENT
 
 
