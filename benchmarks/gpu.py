@@ -79,9 +79,7 @@ def time_transformers(checkpoint: Checkpoint, windows: list[bytes]) -> dict[str,
         try:
             rates[name] = len(windows) / median_seconds([run], repeats=5)[0]
         except Exception as error:
-            print(
-                f"transformers, {name}, failed: {type(error).__name__}: {str(error).splitlines()[0]}"
-            )
+            print(f"transformers, {name}, failed:", *str(error).splitlines()[:1])
     return rates
 
 
