@@ -47,6 +47,7 @@ file_mounts:
   ~/slotstream/slotstream: slotstream
   ~/slotstream/LICENSE: LICENSE
   ~/slotstream/README.md: README.md
+  ~/slotstream/constraints.txt: constraints.txt
   ~/slotstream/pyproject.toml: pyproject.toml
 rsync_exclude: ["**/__pycache__"]
 

@@ -21,7 +21,7 @@ if [ ! -x "$state/venv/bin/pip" ]; then
   python3 -m venv "$state/venv"
 fi
 rm -rf "$checkout/build"
-"$state/venv/bin/pip" install --quiet "$checkout"
+"$state/venv/bin/pip" install --quiet --constraint "$checkout/constraints.txt" "$checkout"
 
 line="source '$checkout/deploy/env.sh'"
 grep -qsxF "$line" ~/.bashrc || printf '\n%s\n' "$line" >>~/.bashrc
