@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
+from slotstream.gateway.jobs import Job, cancel
 from slotstream.gateway.media.audio import AudioReader
 from slotstream.gateway.requests import Request
 from slotstream.gateway.speech.draft import Draft
-from slotstream.gateway.speech.jobs import Job, cancel
 from slotstream.gateway.speech.options import Options
 from slotstream.gateway.speech.recording import Recording
 from slotstream.gateway.speech.transcriber import Transcriber

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from model_runtime.families.whisper import SAMPLE_RATE, WINDOW_SAMPLES
-from slotstream.gateway.speech.vad import Detector, Samples
+from slotstream.gateway.media.samples import Samples
+from slotstream.gateway.speech.vad import Detector
 from slotstream.gateway.speech.windows import Cutter, Pacing, Window
 
 

@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
 from model_runtime.families.whisper import SAMPLE_RATE
-
-Samples = NDArray[np.float32]
+from slotstream.gateway.media.samples import Samples
 
 FRAME = 512  # samples for each probability
 FRAME_SECONDS = FRAME / SAMPLE_RATE

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from model_runtime.families.whisper import SAMPLE_RATE, WINDOW_SAMPLES
+from slotstream.gateway.media.samples import Samples
 from slotstream.gateway.speech.vad import (
     FRAME,
     FRAME_SECONDS,
     Detector,
-    Samples,
     Span,
     is_clear_speech,
     speech_frames,

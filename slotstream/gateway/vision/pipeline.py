@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
+from slotstream.gateway.jobs import Job, cancel
 from slotstream.gateway.leases import Lease
 from slotstream.gateway.media.image import read_image
 from slotstream.gateway.requests import Request
@@ -19,6 +20,8 @@ from slotstream_protos.v1.events_pb2 import (
     Event,
     Retract,
 )
+
+_Send = Callable[[Event], None]
 
 # Huge images wait for each other in their threads, which uploads and speech must not need.
 _image_threads = ThreadPoolExecutor(thread_name_prefix="image")
@@ -38,18 +41,14 @@ async def caption(
         warn=warnings.append,
     )
     pixels = await asyncio.wrap_future(_image_threads.submit(read))
-    # The limits on prompts and tokens bound the queue, and a slow reader holds no slot.
-    events: asyncio.Queue[Event | None] = asyncio.Queue()
-    captions = _Captions(request, options, events.put_nowait)
-    work = asyncio.create_task(captions.write(pixels.tobytes()))
-    work.add_done_callback(lambda _: events.put_nowait(None))
+    captions = _Captions(request, options)
+    # The limits on prompts and tokens bound what waits for a slow reader.
+    job = Job[Event](functools.partial(captions.write, pixels.tobytes()))
     try:
-        while event := await events.get():
+        async for event in job.results():
             yield event
     finally:
-        work.cancel()
-        await asyncio.gather(work, return_exceptions=True)
-    work.result()
+        await cancel(job.task)
     cut = [draft for draft in captions.drafts if draft.finish and not draft.finish.stopped]
     warnings += [_cut_warning(draft, options) for draft in cut]
     reason = FINISH_REASON_LENGTH if cut else FINISH_REASON_STOP
@@ -57,18 +56,17 @@ async def caption(
 
 
 class _Captions:
-    def __init__(self, request: Request, options: Options, send: Callable[[Event], None]) -> None:
+    def __init__(self, request: Request, options: Options) -> None:
         self._request = request
         self._options = options
-        self._send = send
         self._segments_sent = 0
         self.drafts = [self._new_draft(window) for window in range(len(options.prompts))]
 
-    async def write(self, pixels: bytes) -> None:
+    async def write(self, pixels: bytes, send: _Send) -> None:
         beams = self._options.beams
         async for attempt in self._request.attempts():
             with attempt:
-                drafts = self._restart_unfinished()
+                drafts = self._restart_unfinished(send)
                 at_once = min(len(drafts), max(self._request.model.max_beams // beams, 1))
                 async with self._request.lease(pixels, sequences=at_once * beams) as lease:
                     await lease.encode()
@@ -76,31 +74,33 @@ class _Captions:
                     try:
                         async with asyncio.TaskGroup() as group:
                             for first in range(0, at_once * beams, beams):
-                                group.create_task(self._decode_in_turn(lease, first, waiting))
+                                group.create_task(self._decode_in_turn(lease, first, waiting, send))
                     except ExceptionGroup as failures:
                         raise failures.exceptions[0] from None
 
-    async def _decode_in_turn(self, lease: Lease, first: int, waiting: Iterator[Draft]) -> None:
+    async def _decode_in_turn(
+        self, lease: Lease, first: int, waiting: Iterator[Draft], send: _Send
+    ) -> None:
         """Takes the next waiting caption whenever the sequences from `first` on are free."""
         for draft in waiting:
             responses = lease.decode(draft.prompt.tokens, draft.prompt.rules, first)
             async with contextlib.aclosing(responses):
                 async for response in responses:
                     if delta := draft.add(response):
-                        self._send(Event(delta=delta))
-            self._send_segments_in_order()
+                        send(Event(delta=delta))
+            self._send_segments_in_order(send)
 
-    def _send_segments_in_order(self) -> None:
+    def _send_segments_in_order(self, send: _Send) -> None:
         for draft in self.drafts[self._segments_sent :]:
             if draft.finish is None:
                 break
-            self._send(Event(segment=draft.segment))
+            send(Event(segment=draft.segment))
             self._segments_sent += 1
 
-    def _restart_unfinished(self) -> list[Draft]:
+    def _restart_unfinished(self, send: _Send) -> list[Draft]:
         for window, draft in enumerate(self.drafts):
             if draft.finish is None and draft.segment.tokens:
-                self._send(Event(retract=Retract(window=window, reason="revised")))
+                send(Event(retract=Retract(window=window, reason="revised")))
                 self.drafts[window] = self._new_draft(window)
         return [draft for draft in self.drafts if draft.finish is None]
 
