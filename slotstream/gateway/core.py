@@ -19,15 +19,13 @@ from slotstream.gateway.peers import Peers
 from slotstream.gateway.requests import Kind, Request
 from slotstream.gateway.routing import Router
 from slotstream.gateway.runs import closing
+from slotstream.gateway.uploads import MAX_OPTIONS_BYTES
 from slotstream.settings import Settings
 from slotstream_protos.v1.admin_pb2 import ReplicaStats
 from slotstream_protos.v1.events_pb2 import Event, Started
 from slotstream_protos.v1.models_pb2 import ListModelsResponse
 from slotstream_protos.v1.speech_pb2 import LiveMode, TranscribeOptions
 from slotstream_protos.v1.vision_pb2 import CaptionOptions
-
-# Far more than a model can read, and little enough to tokenise at once.
-MAX_OPTIONS_BYTES = 64 << 10
 
 
 class Gateway:

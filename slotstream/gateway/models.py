@@ -12,11 +12,10 @@ from model_runtime.families.whisper import WhisperSpec
 from model_runtime.limits import MAX_BEAMS
 from model_runtime.spec import ModelSpec
 from slotstream.errors import SlotstreamError, invalid
+from slotstream.gateway.uploads import MAX_MESSAGE_BYTES
 from slotstream.settings import ModelEntry, Settings
 from slotstream_protos.v1 import models_pb2
 
-# The largest file in one message. The message may be a little larger, for its options.
-MAX_MESSAGE_BYTES = 32 << 20
 _OPENAI_NAME = "whisper-1"
 
 

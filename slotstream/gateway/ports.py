@@ -11,8 +11,7 @@ import grpc
 import uvicorn
 
 from model_runtime.errors import StartupError
-from slotstream.gateway.core import MAX_OPTIONS_BYTES
-from slotstream.gateway.models import MAX_MESSAGE_BYTES
+from slotstream.gateway.uploads import MAX_MESSAGE_BYTES, MAX_OPTIONS_BYTES
 from slotstream.settings import Settings
 
 GRPC_OPTIONS = [

@@ -12,6 +12,10 @@ import grpc
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.settings import Settings
 
+# The largest file in one message. The message may be a little larger, for its options.
+MAX_MESSAGE_BYTES = 32 << 20
+# Far more than a model can read, and little enough to tokenise at once.
+MAX_OPTIONS_BYTES = 64 << 10
 # Up to this much is written in less time than it takes to hand it to a thread.
 _SMALL_FILE_BYTES = 1 << 20
 _OUT_OF_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE}
@@ -20,6 +24,11 @@ _OUT_OF_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENF
 def stalled(seconds: float) -> SlotstreamError:
     message = f"the upload stalled: nothing arrived for {seconds:g} s"
     return SlotstreamError(grpc.StatusCode.DEADLINE_EXCEEDED, message)
+
+
+def unstorable(error: OSError) -> SlotstreamError:
+    message = f"the server cannot store the upload: {error.strerror}"
+    return SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
 
 
 def check_size(size: int, settings: Settings) -> None:
@@ -54,8 +63,7 @@ async def spool(
     except OSError as error:
         if error.errno not in _OUT_OF_ROOM:
             raise
-        message = f"the server cannot store the upload: {error.strerror}"
-        raise SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message) from error
+        raise unstorable(error) from error
 
 
 async def _receive(

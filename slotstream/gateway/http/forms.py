@@ -5,7 +5,6 @@ from contextlib import AsyncExitStack, aclosing
 from functools import cache
 from typing import Annotated, Any, get_args, get_origin
 
-import grpc
 from fastapi import Depends, HTTPException, Request
 from pydantic import TypeAdapter, ValidationError
 from starlette.datastructures import FormData, UploadFile
@@ -14,9 +13,10 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from slotstream.client.options import CaptionOptions, TranscribeOptions
 from slotstream.errors import SlotstreamError
 from slotstream.gateway import uploads
-from slotstream.gateway.core import MAX_OPTIONS_BYTES, Gateway
+from slotstream.gateway.core import Gateway
 from slotstream.gateway.http.errors import BadField
 from slotstream.gateway.requests import Kind
+from slotstream.gateway.uploads import MAX_OPTIONS_BYTES
 from slotstream.settings import Settings
 
 _MAX_FIELDS = 256
@@ -99,8 +99,7 @@ async def receive(
         except MultiPartException as error:
             raise HTTPException(400, f"the form cannot be read: {error.message}") from None
         except OSError as error:
-            message = f"the server cannot store the upload: {error.strerror}"
-            raise SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message) from error
+            raise uploads.unstorable(error) from error
         cleanup.push_async_callback(data.close)
     form = Form(data)
     _check_size(form.size or 0, gateway.settings)
