@@ -208,7 +208,7 @@ class Settings(BaseSettings):
             raise ValueError("several gateways need redis_url, through which they find each other")
         return self
 
-    def replica_config(self, model: ModelEntry, memory_share: float = 1.0) -> ReplicaConfig:
+    def replica_config(self, model: ModelEntry) -> ReplicaConfig:
         return ReplicaConfig(
             name=model.name,
             source=model.source,
@@ -216,7 +216,6 @@ class Settings(BaseSettings):
             precision=model.precision or self.precision,
             slots=model.slots or self.slots,
             self_slots=model.self_slots or self.self_slots,
-            memory_share=memory_share,
             compile=self.compile,
             cached_tail=self.cached_tail,
             threads=self.threads,

@@ -20,11 +20,11 @@ class Piece:
 
 
 class TextStream:
-    """The text of one sequence. `context` is tokens that come before it and are not sent."""
+    """The text of one sequence."""
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._stream = DecodeStream(ids=list(context), skip_special_tokens=True)
+        self._stream = DecodeStream(skip_special_tokens=True)
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
 
