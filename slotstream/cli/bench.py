@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,16 +10,12 @@ from typer import Argument, BadParameter, Option
 
 from slotstream.cli import flags
 from slotstream.cli.files import IMAGES, find
+from slotstream.cli.flags import Format
 from slotstream.cli.load import Load, Reply, percentile, read_reply, run_load
 from slotstream.cli.terminal import json_line, say, write
 from slotstream.client.asynchronous import AsyncClient
 from slotstream.client.connection import DEFAULT_ADDRESS, Unreachable
 from slotstream.errors import SlotstreamError
-
-
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,16 @@
 """`slotstream caption`."""
 
-from enum import StrEnum
 from functools import partial
 from typing import Annotated
 
 from typer import Argument, Option
 
 from slotstream.cli import batch, files, flags
+from slotstream.cli.flags import Format
 from slotstream.cli.target import Target
 from slotstream.cli.terminal import json_line, printable
 from slotstream.client.options import CaptionOptions
 from slotstream.client.results import Collector
-
-
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
 
 
 def caption(

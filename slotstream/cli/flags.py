@@ -1,9 +1,16 @@
 """The options that several commands share."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
 
 Server = Annotated[
     str,
