@@ -1,5 +1,6 @@
 """Internal: the `slotstream` command."""
 
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -51,6 +52,8 @@ def _options(
 
 def main() -> None:
     """Runs a command. Whatever stops it is told in one line."""
+    # gRPC would print a line for each connection that a server closes.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="slotstream", standalone_mode=False))
     except typer.TyperException as error:
