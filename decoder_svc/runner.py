@@ -120,7 +120,7 @@ def start_runner(model: DecoderModel, pool: Pool, runtime: Runtime, compile: boo
         runner.warnings.append("no C++ compiler was found, so the step runs uncompiled")
         log.warning("The decoder step runs uncompiled, because no C++ compiler was found")
     elif runner.decoder.attention is not REFERENCE:  # Compiled, its writes would copy the pool.
-        log.info("Compiling the decoder step; the first time takes about a minute")
+        log.info("Compiling the decoder step; the first time takes a minute or two")
         runner.use_compiler()
     if runtime.is_cuda:
         runner.use_graphs(CudaCapture())
