@@ -41,9 +41,6 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
     if config.get("activation_function", "gelu") != "gelu":
         raise folder.error("only the activation function gelu is supported")
 
-    if config["max_source_positions"] * SAMPLES_PER_POSITION != WINDOW_SAMPLES:
-        raise folder.error("only a window of 30 s (max_source_positions 1500) is supported")
-
     def token(name: str) -> int:
         found: int | None = tokenizer.token_to_id(f"<|{name}|>")
         if found is None:
@@ -51,6 +48,8 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
         return found
 
     decoder = _stack(config, "decoder")
+    if config["max_source_positions"] * SAMPLES_PER_POSITION != WINDOW_SAMPLES:
+        raise folder.error("only a window of 30 s (max_source_positions 1500) is supported")
     multilingual = generation.get("is_multilingual", config["vocab_size"] >= _MULTILINGUAL_VOCAB)
     no_timestamps = token("notimestamps")
     # Each generation of Whisper numbers its special tokens differently.
