@@ -75,7 +75,10 @@ def test_a_dropped_recording_is_transcribed_and_its_name_stays_text(visit, speec
     page.evaluate(
         """([name, bytes]) => {
             window.drafts = new Set();
-            new MutationObserver(() => drafts.add(document.querySelector(".draft")?.textContent))
+            // By each change, since a busy browser reports several at once.
+            const note = ({ target, addedNodes }) =>
+                target.closest(".draft") && drafts.add(addedNodes[0]?.textContent);
+            new MutationObserver((changes) => changes.forEach(note))
                 .observe(document.getElementById("results"), { childList: true, subtree: true });
             const dataTransfer = new DataTransfer();
             dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
