@@ -13,12 +13,12 @@ from benchmarks import conditions
 from benchmarks.data import Data
 from benchmarks.machine import Machine
 from benchmarks.results import DEFAULT_FILE, Findings, Record, save_record
-from benchmarks.sections import captions, hour, live, long, memory, reuse, short, soak, start, tail
+from benchmarks.sections import captions, hour, live, long, memory, reuse, short, soak, start, step, tail
 from benchmarks.tables import markdown, runs_table, targets_table
 
 SECTIONS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (short, long, captions, reuse, live, hour, memory, start, soak, tail)
+    for module in (short, long, captions, reuse, step, live, hour, memory, start, soak, tail)
 }
 
 

@@ -29,6 +29,7 @@ class WhisperSpec(ModelSpec):
     # Token by code, such as "en". Empty for an English-only model, whose prompt names neither a
     # language nor a task.
     languages: dict[str, int]
+    translates: bool
     transcribe_token: int
     translate_token: int
     previous_token: int  # <|startofprev|>
@@ -73,6 +74,7 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
         alignment_heads=_alignment_heads(generation, decoder),
         mel_bins=config["num_mel_bins"],
         languages=_languages(tokenizer) if multilingual else {},
+        translates=multilingual and _has_learnt_to_translate(config, generation),
         transcribe_token=token("transcribe"),
         translate_token=token("translate"),
         previous_token=token("startofprev"),
@@ -89,6 +91,13 @@ def _stack(config: dict[str, Any], half: str) -> Stack:
         hidden=config[f"{half}_ffn_dim"],
         norm_eps=1e-5,
     )
+
+
+def _has_learnt_to_translate(config: dict[str, Any], generation: dict[str, Any]) -> bool:
+    # Turbo and the distilled models, which have lost most of their decoder, were trained only to
+    # transcribe. Asked to translate, they answer in the language that is spoken.
+    pruned = 2 * config["decoder_layers"] < config["encoder_layers"]
+    return not pruned or generation.get("task") == "translate"
 
 
 def _languages(tokenizer: Tokenizer) -> dict[str, int]:

@@ -41,7 +41,7 @@ class Target:
         if self.server:
             yield client(self.server, api_key=self.api_key, tls=self.tls)
             return
-        from slotstream.launcher import local_service
+        from slotstream.launcher.foreground import local_service
 
         settings = self._local_settings()
         with local_service(settings) as service:
@@ -49,7 +49,7 @@ class Target:
 
     def _local_settings(self) -> Settings:
         """Variables still set limits and threads, but not how a private service is reached."""
-        from slotstream.launcher import default_model
+        from slotstream.launcher.preflight import default_model
 
         settings = load_settings(
             device=self.device,

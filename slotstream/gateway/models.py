@@ -86,7 +86,8 @@ class Catalog:
         )
         if isinstance(spec, WhisperSpec):
             described.abilities.extend(["transcribe", "word_timestamps", "live"])
-            described.abilities.extend(["translate", "detect_language"] if spec.languages else [])
+            described.abilities.extend(["translate"] if spec.translates else [])
+            described.abilities.extend(["detect_language"] if spec.languages else [])
             described.languages.extend(spec.languages or ["en"])
             described.limits.max_audio_seconds = settings.max_audio_seconds
         else:

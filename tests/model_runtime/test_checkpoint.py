@@ -92,6 +92,14 @@ def test_sharded_half_precision_weights_without_a_generation_config_are_served(f
     assert rig.spec.alignment_heads
 
 
+def test_turbo_translates_only_if_it_was_tuned_to(folder, tiny):
+    assert tiny.spec.translates
+    edit(folder / "config.json", encoder_layers=32, decoder_layers=4)
+    assert not open_checkpoint(str(folder)).spec.translates
+    edit(folder / "generation_config.json", task="translate")
+    assert open_checkpoint(str(folder)).spec.translates
+
+
 def test_a_missing_shard_is_named(folder):
     shard(folder)
     remove(folder, "model-00002-of-00002.safetensors")

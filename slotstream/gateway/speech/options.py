@@ -46,6 +46,11 @@ def read_options(model: ServedModel, asked: speech_pb2.TranscribeOptions) -> Opt
     translate = asked.task == speech_pb2.TASK_TRANSLATE
     if translate and not spec.languages:
         raise invalid(f"{model.name} knows only English, so it cannot translate")
+    if translate and not spec.translates:
+        raise invalid(
+            f"{model.name} was not trained to translate; serve one that was, such as "
+            "openai/whisper-large-v3"
+        )
     if asked.track < 0:
         raise invalid(f"track counts from 0, and cannot be {asked.track}")
     language, candidates = _read_languages(model.name, spec, asked)

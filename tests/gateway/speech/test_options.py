@@ -63,6 +63,12 @@ def test_what_the_model_cannot_honour_is_refused_with_its_cause(fields, cause):
     assert refusal.value.code == grpc.StatusCode.INVALID_ARGUMENT
 
 
+def test_a_model_that_was_not_trained_to_translate_refuses_to():
+    turbo = ServedModel("turbo", dataclasses.replace(tiny().spec, translates=False), tiny().tokenizer)
+    with pytest.raises(SlotstreamError, match="turbo was not trained to translate"):
+        read_options(turbo, TranscribeOptions(task=TASK_TRANSLATE))
+
+
 def test_zero_is_a_threshold_like_any_other():
     thresholds = read(logprob_threshold=0, no_speech_threshold=0).thresholds
     assert (thresholds.logprob, thresholds.no_speech) == (0, 0)
