@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
 
 import grpc
@@ -17,6 +19,10 @@ Result = TypeVar("Result")
 # An actor is hung after this many probes in a row. Counting them, rather than time, keeps a
 # supervisor that was itself suspended from blaming its actors.
 _PROBES = 4
+_NAME_SECONDS = 30
+
+# Starts and kills run to their end, and in turn, even if the life that asked for them is cancelled.
+_in_order = ThreadPoolExecutor(1, "actors")
 
 
 class ActorLost(Exception):
@@ -68,16 +74,28 @@ async def running_actor(
     kind: type, name: str, title: str, options: dict[str, Any], *arguments: Any
 ) -> AsyncIterator[Actor]:
     """Starts the actor called `name`, or adopts it if it lives. Kills it at the end."""
-    spawn: Callable[..., Any] = (
-        ray.remote(kind).options(name=name, get_if_exists=True, **options).remote
-    )
-    actor = Actor(await asyncio.to_thread(spawn, *arguments), title)
-    relay = asyncio.create_task(actor.relay_log())
+    spawning = _in_order.submit(_spawn, kind, name, options, arguments)
     try:
-        yield actor
+        actor = Actor(await asyncio.shield(asyncio.wrap_future(spawning)), title)
+        relay = asyncio.create_task(actor.relay_log())
+        try:
+            yield actor
+        finally:
+            relay.cancel()
     finally:
-        relay.cancel()
-        await asyncio.to_thread(ray.kill, actor.handle)
+        killing = _in_order.submit(lambda: ray.kill(spawning.result()))
+        await asyncio.shield(asyncio.wrap_future(killing))
+
+
+def _spawn(kind: type, name: str, options: dict[str, Any], arguments: tuple[Any, ...]) -> Any:
+    actor_class: Any = ray.remote(kind).options(name=name, get_if_exists=True, **options)
+    deadline = time.monotonic() + _NAME_SECONDS
+    while time.monotonic() < deadline:
+        # While an actor dies, Ray can neither find it nor give its name to another.
+        with contextlib.suppress(ValueError):
+            return actor_class.remote(*arguments)
+        time.sleep(0.05)
+    return actor_class.remote(*arguments)
 
 
 async def first_of(*coroutines: Coroutine[Any, Any, Result]) -> Result:
