@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Two files at a time: much of a test's time is one core compiling, importing or waiting.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install demo test test-all lint check-cuda test-gpu bench bench-gpu protos system-packages
 
@@ -18,10 +20,10 @@ demo: install
 
 # The checks of the CUDA path are among these tests.
 test: lint system-packages
-	$(BIN)/pytest -m 'not gpu and not slow' $(PYTEST_ARGS)
+	$(PYTEST) -m 'not gpu and not slow' $(PYTEST_ARGS)
 
 test-all: lint system-packages
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .

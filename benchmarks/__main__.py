@@ -13,7 +13,19 @@ from benchmarks import conditions
 from benchmarks.data import Data
 from benchmarks.machine import Machine
 from benchmarks.results import DEFAULT_FILE, Findings, Record, save_record
-from benchmarks.sections import captions, hour, live, long, memory, reuse, short, soak, start, step, tail
+from benchmarks.sections import (
+    captions,
+    hour,
+    live,
+    long,
+    memory,
+    reuse,
+    short,
+    soak,
+    start,
+    step,
+    tail,
+)
 from benchmarks.tables import markdown, runs_table, targets_table
 
 SECTIONS = {

@@ -64,7 +64,9 @@ def test_what_the_model_cannot_honour_is_refused_with_its_cause(fields, cause):
 
 
 def test_a_model_that_was_not_trained_to_translate_refuses_to():
-    turbo = ServedModel("turbo", dataclasses.replace(tiny().spec, translates=False), tiny().tokenizer)
+    turbo = ServedModel(
+        "turbo", dataclasses.replace(tiny().spec, translates=False), tiny().tokenizer
+    )
     with pytest.raises(SlotstreamError, match="turbo was not trained to translate"):
         read_options(turbo, TranscribeOptions(task=TASK_TRANSLATE))
 
