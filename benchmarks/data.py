@@ -30,7 +30,7 @@ class Data:
     root: Path
     scratch: Path  # for recordings that are made from the others
     limit: int | None = None  # on the files of each folder
-    tail_clips: int = 24  # the clean English ones, in the study of the cached tail
+    tail_clips: int = 48  # the clean English ones, in the study of the cached tail
 
     def read(self, folder: str) -> list[Sample]:
         lines = (self.root / folder / "manifest.jsonl").read_text("utf-8-sig").splitlines()

@@ -30,8 +30,9 @@ from model_runtime.weights import Weights
 
 _MARGIN = round(3 / SECONDS_PER_POSITION)
 _SILENCE = -0.7  # What padding becomes in the log-mel of speech at a usual level.
-# (encoder layers, width) of the sizes whose accuracy was measured with the tail: tiny, base, small.
-_BEAR_THE_TAIL = {(4, 384), (6, 512), (12, 768)}
+# (encoder layers, width) of the sizes whose accuracy holds with the tail: base. The study is in
+# docs/performance.md.
+_BEAR_THE_TAIL = {(6, 512)}
 
 
 class WhisperEncoder:

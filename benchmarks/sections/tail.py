@@ -16,6 +16,7 @@ from slotstream import Transcript
 from slotstream.cli.load import Reply, percentile, run_load
 
 _MODELS = (TINY, BASE, SMALL)
+_ON_BY_DEFAULT = (BASE,)
 _ENGLISH, _OTHER, _ONE_WORD = "English", "Other languages", "One word"
 _NOISY, _QUIET = "White noise at 10 dB SNR", "Quiet, peak at -40 dB"
 _ALL_ENGLISH = "All English together"
@@ -58,9 +59,9 @@ async def measure(machine: Machine, data: Data) -> Findings:
         for kind in [*kinds, _ALL_ENGLISH]:
             difference, cells = _compare_errors(full[model, kind], tail[model, kind])
             error_rows.append([name, kind, *cells])
-        targets.append(
-            target(f"Cached tail on {name}, WER points added", difference, "at most", 0.5)
-        )
+        if model in _ON_BY_DEFAULT:
+            added = f"Cached tail on {name}, WER points added"
+            targets.append(target(added, difference, "at most", 0.5))
         languages = [_right_languages(each[model, _OTHER]) for each in (full, tail)]
         times = _compare_word_times(full[model, _ENGLISH], tail[model, _ENGLISH])
         other_rows.append([name, *languages, *times])
@@ -111,7 +112,8 @@ def _single_words(data: Data, english: _Outcome) -> list[Sample]:
         said = [[word] for word in plain_words(clip.text)]
         if right := [word for word in heard.words if plain_words(word.word) in said]:
             word = max(right, key=lambda each: len(each.word))
-            samples = cut(read_audio(clip.path), word.start, word.end + 0.1)
+            # Whisper's word times are a little early, and a word without its end is another word.
+            samples = cut(read_audio(clip.path), word.start + 0.05, word.end + 0.2)
             words.append(data.make(f"word-{index}", [samples], word.word))
     return spread(words, data.tail_clips // 2)
 

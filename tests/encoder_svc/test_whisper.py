@@ -17,7 +17,7 @@ TINY = "openai/whisper-tiny"
 
 @pytest.fixture(scope="module")
 def tuned():
-    return Rig(TINY, precision="auto")
+    return Rig(TINY, precision="auto", cached_tail=True)
 
 
 def transcribe(rig, clip, full=False):
@@ -44,13 +44,24 @@ def test_the_tail_spares_all_but_the_audio_and_a_margin(tuned):
     "config",
     [
         {"precision": "float32", "cached_tail": True},
-        {"precision": "int8"},
-        {"precision": "auto", "cached_tail": False},
+        {"precision": "auto"},
     ],
 )
 def test_the_tail_is_not_used_where_it_was_not_asked_for_and_never_in_float32(config):
     encoder = Rig(TINY, slots=1, self_slots=1, **config).encoder
     assert encoder.encode([encoder.blank()]).shape[1] == 1500
+
+
+@pytest.mark.parametrize(
+    ("config", "used"),
+    [
+        ({"precision": "auto"}, True),
+        ({"precision": "int8"}, False),
+        ({"precision": "auto", "cached_tail": False}, False),
+    ],
+)
+def test_whisper_base_uses_the_tail_by_default(config, used):
+    assert Rig("openai/whisper-base", slots=1, self_slots=1, **config).encoder.cached_tail is used
 
 
 def test_without_a_compiler_the_same_step_runs_uncompiled_and_the_log_says_so(monkeypatch, caplog):
