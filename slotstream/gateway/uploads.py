@@ -18,6 +18,7 @@ MAX_MESSAGE_BYTES = 32 << 20
 MAX_OPTIONS_BYTES = 64 << 10
 # Up to this much is written in less time than it takes to hand it to a thread.
 _SMALL_FILE_BYTES = 1 << 20
+_CANCELLATION_SECONDS = 0.5
 _OUT_OF_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE}
 
 
@@ -82,4 +83,6 @@ async def _receive(
                 await asyncio.to_thread(file.write, chunk)
     file.seek(0)
     if size is not None and received < size:
+        # A cancelled call ends its input first. If that is the cause, let it be the one recorded.
+        await asyncio.sleep(_CANCELLATION_SECONDS)
         raise invalid(f"the upload ended after {received:,} of the {size:,} bytes announced")
