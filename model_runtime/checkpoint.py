@@ -25,6 +25,8 @@ class Checkpoint:
 def open_checkpoint(source: str, *, weights: bool = True) -> Checkpoint:
     """Downloads what is missing, with progress. A gateway passes `weights=False`."""
     path = Path(source).expanduser()
+    if source.startswith((".", "/", "~")) and not path.is_dir():
+        raise StartupError(f"cannot serve {source}: there is no such folder")
     folder = Folder(path, source) if path.is_dir() else _from_hub(source, weights)
     _check_format(folder)
     model_type = folder.json("config.json").get("model_type")
@@ -60,8 +62,10 @@ def _from_hub(source: str, weights: bool) -> Folder:
                 folder = fetch([*_SMALL_FILES, name, *folder.weight_files()])
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
+        hint = "" if "/" in source else "; a hub name has its owner, as in openai/whisper-base"
         raise StartupError(
             f"cannot serve {source}: it is no folder, and the model hub did not give it ({cause})"
+            + hint
         ) from error
     return folder
 

@@ -230,8 +230,10 @@ def load_settings(config_file: str | Path | None = None, **overrides: Any) -> Se
     try:
         return Settings(**(saved | EnvSettingsSource(Settings)() | given))
     except ValidationError as error:
+        # A mistyped key is the cause of the one that is missing.
+        first = max(error.errors(), key=lambda each: each["type"] == "extra_forbidden")
         # Not chained: the original holds the values, and some of those are keys.
-        raise StartupError(_describe(error.errors()[0])) from None
+        raise StartupError(_describe(first)) from None
 
 
 def _is_loopback(host: str) -> bool:

@@ -100,6 +100,7 @@ def test_keys_that_look_like_numbers_stay_as_typed(load):
     [
         ("prot: 1", "unknown setting 'prot'; did you mean port?"),
         ("models: [{source: a, slot: 1}]", "did you mean slots?"),
+        ("models: [{sorce: a}]", "did you mean source?"),
         ("models: [{name: a}]", "models entry 1 source"),
         ("models: [a/m, b/m]", "two are named m"),
         ("port: 70000", "bad setting port ('70000')"),

@@ -5,6 +5,7 @@ import sys
 from importlib.metadata import version
 from typing import Annotated
 
+import grpc
 import typer
 
 from model_runtime.errors import StartupError
@@ -61,6 +62,8 @@ def main() -> None:
         message += " (see --help)" if status == WRONG_USAGE else ""
     except SlotstreamError as error:
         message, status = str(error), REFUSED
+        if error.code is grpc.StatusCode.UNAUTHENTICATED:
+            message += "; give it with --api-key or its variable (see --help)"
     except (StartupError, OSError) as error:
         message, status = describe(error), FAILED
     say(f"error: {message}")

@@ -45,7 +45,7 @@ def list_slots(
     elif held:
         _print_slots(held)
     else:
-        write("No slots are leased.\n")
+        write(f"No slots are leased{' or cached' if cached else ''}.\n")
 
 
 @slots.command()

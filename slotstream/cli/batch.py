@@ -169,7 +169,7 @@ class _Runner:
         repeatable = path != files.STDIN and path.is_file()
         starts = 0
         while True:
-            collector = Collector()
+            collector, has_text = Collector(), False
             try:
                 with self._display.draft(str(path)) as draft:
                     async with aclosing(self._work.stream(self._client, media)) as events:
@@ -177,7 +177,10 @@ class _Runner:
                             collector.add(event)
                             draft.add(event)
                             starts += isinstance(event, Started)
+                            has_text |= isinstance(event, Segment)
                             self._notice(path, event)
+                if not has_text:
+                    self._display.say(f"warning: {path}: no speech was found")
                 return collector
             except SlotstreamError as error:
                 if _is_the_files_fault(error, starts):

@@ -35,7 +35,7 @@ def transcribe_live(
     with target.open(Client) as client, client, Display() as display, _interrupt() as interrupted:
         patience = Patience(target.wait, display.say)
         while not interrupted.is_set():
-            admitted = _Admission()
+            admitted, has_text = _Admission(), False
             chunks = _standard_input(admitted, interrupted)
             events = client.transcribe_live(chunks, sample_rate, encoding, **options)
             try:
@@ -47,11 +47,15 @@ def transcribe_live(
                                 admitted.settle(True)
                                 display.write(writer.header())
                             case Segment():
+                                has_text = True
                                 draft.forget_final()
                                 display.write(writer.segment(event))
                             case Done():
                                 for warning in event.warnings:
                                     display.say(f"warning: {warning}")
+                if not has_text:
+                    expected = f"one channel of {encoding} at {sample_rate} Hz"
+                    display.say(f"warning: no speech was found; is the input {expected}?")
                 return
             except SlotstreamError as error:
                 if admitted.granted:

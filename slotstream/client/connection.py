@@ -24,13 +24,21 @@ Request = TypeVar("Request")
 Response = TypeVar("Response")
 Tls = bool | str | os.PathLike[str]
 
-DEFAULT_ADDRESS = "127.0.0.1:50051"
+_DEFAULT_PORT = 50051
+DEFAULT_ADDRESS = f"127.0.0.1:{_DEFAULT_PORT}"
 
 # A call fails once its server has been silent for this long, and then for as long after a ping.
 _KEEPALIVE_MS = 30_000
+_BARE_HOST = re.compile(r"[\w.-]+|\[.*\]")
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
 # gRPC gives UNAVAILABLE for these as it does for a server's own refusal.
 _NO_CONNECTION = re.compile(r"failed to connect to all addresses|errors resolving|DNS resolution")
+# By what gRPC says of the connection.
+_HINTS = {
+    "Connection refused": "is `slotstream serve` running there?",
+    "parsing HTTP/2": "this seems to be its HTTP port, and not its gRPC port",
+    "Socket closed": "does it expect TLS?",
+}
 
 
 class Unreachable(SlotstreamError):
@@ -42,6 +50,10 @@ class Connection:
         key = (api_key or "").strip()
         if not (key.isascii() and key.isprintable()):
             raise invalid("an API key holds only printable ASCII characters")
+        if address.startswith(("http://", "https://")):
+            raise invalid(f"give the server's gRPC address as HOST:PORT, not as the URL {address}")
+        if _BARE_HOST.fullmatch(address):
+            address += f":{_DEFAULT_PORT}"
         self._address = address
         self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self._timeout = timeout
@@ -144,5 +156,6 @@ def _translate(error: grpc.RpcError, address: str) -> SlotstreamError:
     code, details = error.code(), error.details() or error.code().name
     if code is grpc.StatusCode.UNAVAILABLE and _NO_CONNECTION.search(details):
         cause = re.sub(r"^.*last error: \w+: \S+ ", "", details)
-        return Unreachable(code, f"cannot reach a server at {address}: {cause}")
+        hints = "".join(f"; {hint}" for sign, hint in _HINTS.items() if sign in cause)
+        return Unreachable(code, f"cannot reach a server at {address}: {cause}{hints}")
     return SlotstreamError(code, details)

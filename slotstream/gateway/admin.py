@@ -1,7 +1,8 @@
 """Lists and evicts slots and requests. What does not answer in time is named, and left out."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
+from typing import TypeVar
 
 from slotstream.errors import invalid
 from slotstream.gateway.admission import Admission, stop_all
@@ -23,6 +24,10 @@ from slotstream_protos.v1.admin_pb2 import (
     RunningRequest,
     Stats,
 )
+
+_Slots = TypeVar("_Slots", ListSlotsResponse, EvictSlotsResponse)
+# A decoder that hangs must not hold up an eviction.
+_COUNT_SECONDS = 0.5
 
 
 class OwnRequests:
@@ -167,17 +172,21 @@ def _selects(query: EvictSlotsRequest, request_id: str, model: str, age: float) 
 
 
 async def _slots_of(replica: Replica, include_cached: bool) -> ListSlotsResponse:
-    listed, counts = await asyncio.gather(
-        replica.ask(replica.cache.ListSlots, ListSlotsRequest(include_cached=include_cached)),
-        replica.ask(replica.decoder.CountTokens, GetStatsRequest()),
+    query = ListSlotsRequest(include_cached=include_cached)
+    listed = await _described(replica, replica.ask(replica.cache.ListSlots, query))
+    return listed or ListSlotsResponse(unreachable=[replica.name])
+
+
+async def _described(replica: Replica, asking: Awaitable[_Slots | None]) -> _Slots | None:
+    """The daemon's answer, with what it does not know of its slots."""
+    answer, counts = await asyncio.gather(
+        asking, replica.ask(replica.decoder.CountTokens, GetStatsRequest(), _COUNT_SECONDS)
     )
-    if listed is None:
-        return ListSlotsResponse(unreachable=[replica.name])
-    for slot in listed.slots:
+    for slot in answer.slots if answer else ():
         slot.replica = replica.name
         if slot.kind == "self" and counts is not None:
             slot.tokens = counts.tokens.get(slot.index, 0)
-    return listed
+    return answer
 
 
 async def _evict_rest(
@@ -205,12 +214,8 @@ async def _evict_rest(
 
 async def _evict_from(replicas: list[Replica], order: EvictRequest) -> EvictSlotsResponse:
     async def evict(replica: Replica) -> EvictSlotsResponse:
-        freed = await replica.ask(replica.cache.Evict, order)
-        if freed is None:
-            return EvictSlotsResponse(unreachable=[replica.name])
-        for slot in freed.slots:
-            slot.replica = replica.name
-        return freed
+        freed = await _described(replica, replica.ask(replica.cache.Evict, order))
+        return freed or EvictSlotsResponse(unreachable=[replica.name])
 
     return _joined(await asyncio.gather(*map(evict, replicas)))
 

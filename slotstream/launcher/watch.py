@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
@@ -20,9 +21,6 @@ Result = TypeVar("Result")
 # supervisor that was itself suspended from blaming its actors.
 _PROBES = 4
 _NAME_SECONDS = 30
-
-# Starts and kills run to their end, and in turn, even if the life that asked for them is cancelled.
-_in_order = ThreadPoolExecutor(1, "actors")
 
 
 class ActorLost(Exception):
@@ -74,7 +72,7 @@ async def running_actor(
     kind: type, name: str, title: str, options: dict[str, Any], *arguments: Any
 ) -> AsyncIterator[Actor]:
     """Starts the actor called `name`, or adopts it if it lives. Kills it at the end."""
-    spawning = _in_order.submit(_spawn, kind, name, options, arguments)
+    spawning = _thread_of(name).submit(_spawn, kind, name, options, arguments)
     try:
         actor = Actor(await asyncio.shield(asyncio.wrap_future(spawning)), title)
         relay = asyncio.create_task(actor.relay_log())
@@ -83,8 +81,14 @@ async def running_actor(
         finally:
             relay.cancel()
     finally:
-        killing = _in_order.submit(lambda: ray.kill(spawning.result()))
+        killing = _thread_of(name).submit(lambda: ray.kill(spawning.result()))
         await asyncio.shield(asyncio.wrap_future(killing))
+
+
+@functools.cache
+def _thread_of(name: str) -> ThreadPoolExecutor:
+    """A name's starts and kills run to their end, and in turn, even if their life is cancelled."""
+    return ThreadPoolExecutor(1, name)
 
 
 def _spawn(kind: type, name: str, options: dict[str, Any], arguments: tuple[Any, ...]) -> Any:

@@ -24,6 +24,11 @@ def run(locked, monkeypatch, capfd):
     return command.in_process(monkeypatch, capfd)
 
 
+def selves(table):
+    """The tokens of each self slot."""
+    return map(int, re.findall(r"self \d+ +\w+ +[\d.]+ s +(\d+)", table))
+
+
 def test_a_running_request_is_listed_and_evicted(run, locked):
     assert run("slots", "list") == (0, "No slots are leased.\n", "")
     with Client(locked.address) as client:
@@ -32,6 +37,7 @@ def test_a_running_request_is_listed_and_evicted(run, locked):
         row = r"^lecture +tiny +\S+ +cross \d+ +\w+ +[\d.]+ s +\d+ +[\d.]+ MB"
         eventually(lambda: re.search(row, run("slots", "list")[1], re.MULTILINE))
         assert re.search(r"lecture +tiny +transcribe", run("requests")[1])
+        eventually(lambda: any(selves(run("slots", "evict", "--all", "--dry-run")[1])))
         assert "Would end 1 request (lecture)" in run("slots", "evict", "--all", "--dry-run")[1]
         assert "Ended 1 request (lecture)" in run("slots", "evict", "--request-id", "lecture")[1]
         with pytest.raises(SlotstreamError) as evicted:
@@ -60,3 +66,4 @@ def test_eviction_needs_a_selector_and_the_key(run):
     status, _, said = run("slots", "evict", "--all", "--api-key", "wrong")
     assert (status, said.count("\n")) == (3, 1)
     assert "key is not valid" in said
+    assert "--api-key" in said

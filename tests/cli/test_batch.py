@@ -14,7 +14,7 @@ import pytest
 
 from slotstream import Client
 from tests.support import command
-from tests.support.media import PHOTO, SPEECH, audio_bytes, clip_a, clip_b
+from tests.support.media import PHOTO, SPEECH, audio_bytes, clip_a, clip_b, silence
 from tests.support.stack import eventually
 
 HOSTILE = "[bold red]x[blink] \x1b]0;owned\x07 \udcff é.flac"
@@ -42,6 +42,17 @@ def contents(folder):
 
 def test_a_pipe_gets_only_the_final_text(transcribe, text):
     assert transcribe(SPEECH) == (0, f"{text}\n", "")
+
+
+def test_a_recording_without_speech_is_said_to_have_none(transcribe, tmp_path):
+    (path := tmp_path / "quiet.wav").write_bytes(audio_bytes(silence(2)))
+    assert transcribe(path) == (0, "\n", f"warning: {path}: no speech was found\n")
+
+
+def test_the_http_port_is_told_from_the_grpc_port(run, speech_server):
+    status, _, said = run("models", "--server", speech_server.http_address)
+    assert status == 3
+    assert "its HTTP port" in said
 
 
 def test_a_recording_may_come_from_standard_input(speech_server, text):

@@ -50,3 +50,9 @@ def test_a_file_with_a_header_is_refused_and_not_heard_as_noise(live):
     printed, said = process.communicate(audio_bytes(clip_a(), rate=44_100))
     assert (process.returncode, printed, said.count(b"\n")) == (2, b"", 1)
     assert b"raw samples" in said
+
+
+def test_input_without_speech_is_met_with_the_format_that_was_expected(live):
+    printed, said = live().communicate(pcm16(silence(1)))
+    assert printed == b""
+    assert b"pcm_s16le at 16000 Hz" in said

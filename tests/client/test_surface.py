@@ -95,6 +95,18 @@ def test_a_value_that_cannot_be_sent_is_an_invalid_argument(absent, option):
 
 
 def test_an_absent_server_is_named_in_one_line(absent):
-    with pytest.raises(SlotstreamError, match=r"^cannot reach .* 127.0.0.1:\d+: .*refused$") as no:
+    said = r"^cannot reach .* 127.0.0.1:\d+: .*refused; is `slotstream serve` running there\?$"
+    with pytest.raises(SlotstreamError, match=said) as no:
         absent.list_models()
     assert no.value.code is grpc.StatusCode.UNAVAILABLE
+
+
+def test_a_url_is_refused_with_the_form_of_an_address():
+    with pytest.raises(SlotstreamError, match="as HOST:PORT"):
+        Client("http://127.0.0.1:50051")
+
+
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.1", "[::1]"])
+def test_a_host_without_a_port_has_the_default_one(host):
+    with Client(host) as client:
+        assert client._connection._address == f"{host}:50051"

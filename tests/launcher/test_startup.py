@@ -33,6 +33,8 @@ def test_a_port_in_use_is_refused_before_any_model_is_looked_for(flag):
     ("arguments", "cause"),
     [
         (NO_SUCH_MODEL, "cannot serve nobody/no-such-model"),
+        (("--model", "base"), "a hub name has its owner"),
+        (("--model", "./nowhere"), "cannot serve ./nowhere: there is no such folder"),
         (("--device", "cuda"), "CUDA is not available"),
         (("--slots", "many"), "slots ('many')"),
         (("--detach",), "--ray-address"),

@@ -115,6 +115,8 @@ class Transcript:
             problem = "the text repeats itself, and may be wrong"
         elif passage.cues and passage.hypothesis.unsure(thresholds):
             problem = "the model is unsure of the text"
+        elif passage.cues and passage.hypothesis.no_speech_prob > thresholds.no_speech:
+            problem = "the model doubts that there is speech, so the text may be invented"
         elif not passage.cues and window.speech and window.speech_after(0.0) >= _MISSED_SPEECH:
             problem = "there may be speech, but the model gave no text for it"
         else:

@@ -112,7 +112,10 @@ def test_one_word_is_heard_once(speech_client):
 
 def test_a_clear_word_that_the_model_takes_for_silence_is_kept(speech_client):
     options = {"language": "en", "fallback": False}
-    assert plain(speech_client.transcribe(word_at(3.41), **options).text).startswith("nobody")
+    kept = speech_client.transcribe(word_at(3.41), **options)
+    assert plain(kept.text).startswith("nobody")
+    assert kept.segments[0].no_speech_prob > 0.6
+    assert len(kept.warnings) == 1
     assert speech_client.transcribe(word_at(3.41), no_speech_threshold=0.6, **options).text == ""
 
 
