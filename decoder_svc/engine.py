@@ -14,9 +14,11 @@ from model_runtime.activity import Activity
 # A job's first token is reported at once, and later ones this often: a message for every token
 # would cost a good part of making it on a CPU, and more than that on a GPU.
 _REPORT_SECONDS = 0.05
-# The longest that running text waits for the encoder. A step reads all the weights however few its
-# rows are, so on a CPU it pays to let the windows that are being encoded join first.
-_PATIENCE_SECONDS = 0.2
+# How long running text waits for the encoder: so many times its last turn, within these seconds. A
+# step reads all the weights however few its rows are, so on a CPU it pays to let the windows that
+# are being encoded join first.
+_PATIENCE_TURNS = 12
+_LEAST_PATIENCE, _MOST_PATIENCE = 0.2, 0.6
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ class Engine:
         patience = 0.0
         if self._giving_way and not self.scheduler.pressed:
             self._report(self.scheduler.take_ended())
-            patience = _PATIENCE_SECONDS
+            wanted = _PATIENCE_TURNS * self.activity.last_seconds
+            patience = min(max(wanted, _LEAST_PATIENCE), _MOST_PATIENCE)
         with contextlib.suppress(queue.Empty):
             job = self._inbox.get(timeout=None if self.scheduler.idle else patience)
             while True:

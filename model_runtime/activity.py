@@ -8,6 +8,7 @@ class Activity:
 
     def __init__(self) -> None:
         self.busy_seconds = 0.0
+        self.last_seconds = 0.0
         self._since: float | None = None
 
     @property
@@ -19,5 +20,6 @@ class Activity:
         self._since = time.monotonic()
 
     def __exit__(self, *_: object) -> None:
-        self.busy_seconds += self.current_seconds
+        self.last_seconds = self.current_seconds
+        self.busy_seconds += self.last_seconds
         self._since = None

@@ -11,7 +11,8 @@ from decoder_svc.engine import Engine
 
 @pytest.fixture
 def waiting_engine(toy, monkeypatch):
-    monkeypatch.setattr(engine_module, "_PATIENCE_SECONDS", 3600)
+    for bound in ("_LEAST_PATIENCE", "_MOST_PATIENCE"):
+        monkeypatch.setattr(engine_module, bound, 3600)
     reports = queue.Queue()
     engine = Engine(toy.runner, lambda batch: [reports.put(report) for report in batch])
     engine.give_way(True)
