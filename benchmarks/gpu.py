@@ -22,7 +22,7 @@ from benchmarks.rig import Rig
 from benchmarks.step_timing import median_seconds, read_bandwidth, step_bytes, stepper
 from decoder_svc.runner import Runner
 from model_runtime.checkpoint import Checkpoint, open_checkpoint
-from model_runtime.replica import ReplicaConfig
+from model_runtime.config import ReplicaConfig
 
 _MODELS = {"whisper": random_models.whisper_turbo, "blip": random_models.blip_large}
 _ROWS = (1, 2, 4, 8, 16, 32, 64)

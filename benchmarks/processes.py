@@ -12,8 +12,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Self
 
-from model_runtime.errors import StartupError
-from model_runtime.replica import PROCESS_ENVIRONMENT, ReplicaConfig
+from model_runtime.config import PROCESS_ENVIRONMENT, ReplicaConfig, StartupError
 from slotstream_protos.internal import cache_pb2, decoder_pb2, encoder_pb2
 from slotstream_protos.internal.cache_pb2_grpc import CacheStub
 from slotstream_protos.internal.decoder_pb2_grpc import DecoderStub

@@ -5,17 +5,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from cache_daemon.pool import Layout, Pool
+from cache_daemon.kv_cache import Layout, Pool
 from decoder_svc.engine import Engine, Report
-from decoder_svc.families import load_decoder
-from decoder_svc.jobs import DecodeJob, Job, Probe
-from decoder_svc.options import Options
+from decoder_svc.jobs import DecodeJob, Job, Options, Probe
+from decoder_svc.models import load_decoder
 from decoder_svc.runner import Runner, start_runner
-from encoder_svc.families import load_encoder
-from encoder_svc.interface import Window
+from encoder_svc.layers import Window
+from encoder_svc.models import load_encoder
 from model_runtime.checkpoint import open_checkpoint
+from model_runtime.config import ReplicaConfig
 from model_runtime.devices import choose_runtime
-from model_runtime.replica import ReplicaConfig
 
 _generations = itertools.count(1)
 

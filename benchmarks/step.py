@@ -7,7 +7,7 @@ from benchmarks.results import Findings, Table, target
 from benchmarks.rig import Rig
 from benchmarks.step_timing import median_seconds, read_bandwidth, step_bytes, stepper
 from benchmarks.task import BASE, STREAMS
-from cache_daemon.pool import Layout, Pool
+from cache_daemon.kv_cache import Layout, Pool
 from decoder_svc.runner import Runner, start_runner
 
 _REPEATS = 100

@@ -2,8 +2,8 @@
 
 import time
 
-from cache_daemon.ledger import CrossSlot, Lease, Ledger
-from cache_daemon.pool import Layout
+from cache_daemon.allocator import CrossSlot, Lease, Ledger
+from cache_daemon.kv_cache import Layout
 from cache_daemon.sessions import is_encoding
 from slotstream_protos.v1.admin_pb2 import Slot, SlotCounts
 

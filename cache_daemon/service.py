@@ -9,17 +9,16 @@ from collections.abc import AsyncIterator, Coroutine
 
 import grpc
 
-from cache_daemon.ledger import Lease as Held
-from cache_daemon.ledger import Ledger
-from cache_daemon.plan import free_memory, plan_memory
-from cache_daemon.pool import Layout
+from cache_daemon.allocator import Lease as Held
+from cache_daemon.allocator import Ledger
+from cache_daemon.kv_cache import Layout, SharedPool
+from cache_daemon.memory import free_memory, plan_memory
 from cache_daemon.reports import Reports
 from cache_daemon.sessions import Session, is_encoding
-from cache_daemon.sharing import SharedPool
 from cache_daemon.statuses import Context, when_done
 from model_runtime.checkpoint import open_checkpoint
+from model_runtime.config import ReplicaConfig
 from model_runtime.devices import Runtime, choose_runtime
-from model_runtime.replica import ReplicaConfig
 from slotstream_protos.internal import cache_pb2, cache_pb2_grpc
 from slotstream_protos.internal.cache_pb2 import DaemonMessage, WriterMessage
 from slotstream_protos.transport import RunningService, listen

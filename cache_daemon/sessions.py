@@ -7,7 +7,7 @@ import os
 
 import psutil
 
-from cache_daemon.ledger import Lease
+from cache_daemon.allocator import Lease
 from slotstream_protos.internal import cache_pb2
 
 log = logging.getLogger(__name__)

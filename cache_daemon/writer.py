@@ -11,10 +11,9 @@ from typing import Any, Self
 
 import grpc
 
-from cache_daemon.pool import Pool
-from cache_daemon.sharing import map_pool
+from cache_daemon.kv_cache import Pool, map_pool
+from model_runtime.config import StartupError
 from model_runtime.devices import Runtime
-from model_runtime.errors import StartupError
 from slotstream_protos.internal import cache_pb2, cache_pb2_grpc
 from slotstream_protos.internal.cache_pb2 import DaemonMessage, WriterMessage
 from slotstream_protos.transport import open_channel, token_metadata

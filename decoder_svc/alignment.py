@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from decoder_svc.extend import extend
 from decoder_svc.jobs import AlignJob
 from decoder_svc.scheduler import Extend
-from decoder_svc.step import Decoder
+from decoder_svc.step import Decoder, extend
 
 _MEDIAN_WIDTH = 7
 

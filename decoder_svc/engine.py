@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from decoder_svc.jobs import DecodeJob, Job
 from decoder_svc.runner import Runner
 from decoder_svc.scheduler import Scheduler
-from model_runtime.activity import Activity
+from model_runtime.tasks import Activity
 
 # A job's first token is reported at once, and later ones this often: a message for every token
 # would cost a good part of making it on a CPU, and more than that on a GPU.

@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from model_runtime.limits import MAX_BEAMS
+from model_runtime.config import MAX_BEAMS
 
 T = TypeVar("T")
 

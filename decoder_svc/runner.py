@@ -4,22 +4,28 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
-from cache_daemon.pool import Pool
+from cache_daemon.kv_cache import Pool
 from decoder_svc import selftest
 from decoder_svc.alignment import watch_chunk
 from decoder_svc.attention import REFERENCE, Attention, cpu_attention, triton_attention
-from decoder_svc.compilation import CompiledStep, Step, keep_compiled_code
-from decoder_svc.extend import extend, fork
-from decoder_svc.graphs import Buckets, Capture, CudaCapture, bucket_sizes
+from decoder_svc.graphs import (
+    Buckets,
+    Capture,
+    CompiledStep,
+    CudaCapture,
+    Step,
+    bucket_sizes,
+    keep_compiled_code,
+)
 from decoder_svc.jobs import AlignJob
-from decoder_svc.model import DecoderModel
+from decoder_svc.layers import DecoderModel
 from decoder_svc.rows import Outcome
+from decoder_svc.sampling.logits_processors import Tables
 from decoder_svc.scheduler import Turn
-from decoder_svc.step import Decoder, step
-from decoder_svc.tables import Tables
+from decoder_svc.step import Decoder, extend, fork, step
 from model_runtime import native
+from model_runtime.config import PROMPT_ROWS
 from model_runtime.devices import Runtime
-from model_runtime.limits import PROMPT_ROWS
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from decoder_svc.jobs import AlignJob, DecodeJob, Job, Probe
 from decoder_svc.rows import EXTEND_TOKENS, Outcome, Row
-from decoder_svc.search import common_length
-from model_runtime.limits import PROMPT_ROWS
+from decoder_svc.sampling.beam_search import common_length
+from model_runtime.config import PROMPT_ROWS
 
 
 class Fork(NamedTuple):

@@ -13,13 +13,12 @@ from cache_daemon.statuses import Context, statuses, when_done
 from cache_daemon.writer import Attachment, Writer
 from decoder_svc.alignment import align
 from decoder_svc.engine import Engine, Report
-from decoder_svc.families import load_decoder
-from decoder_svc.jobs import AlignJob, DecodeJob, Job, Probe, align_job
-from decoder_svc.options import Options
+from decoder_svc.jobs import AlignJob, DecodeJob, Job, Options, Probe, align_job
+from decoder_svc.models import load_decoder
 from decoder_svc.runner import Runner, start_runner
 from model_runtime.checkpoint import open_checkpoint
+from model_runtime.config import ReplicaConfig
 from model_runtime.devices import choose_runtime, use_threads
-from model_runtime.replica import ReplicaConfig
 from slotstream_protos.internal import cache_pb2, decoder_pb2, decoder_pb2_grpc
 from slotstream_protos.transport import RunningService, listen
 from slotstream_protos.v1.admin_pb2 import DecoderStats, GetStatsRequest

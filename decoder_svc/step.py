@@ -4,18 +4,19 @@ It never waits on the host, and what differs between requests is in its input te
 compiled once and, on CUDA, captured once for each bucket.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from cache_daemon.pool import Pool
+from cache_daemon.kv_cache import Pool
 from decoder_svc.attention import Attention
-from decoder_svc.model import DecoderModel
+from decoder_svc.layers import DecoderModel
 from decoder_svc.rows import BEST, INTEGER_FIELDS, Row
-from decoder_svc.rules import apply_rules
-from decoder_svc.sampling import best_tokens, choose
-from decoder_svc.tables import Tables
+from decoder_svc.sampling.logits_processors import Tables, apply_rules
+from decoder_svc.sampling.sampler import best_tokens, choose
 
 
 @dataclass(frozen=True)
@@ -61,3 +62,46 @@ def _next_tokens(decoder: Decoder, logits: Tensor, row: Row[Tensor]) -> Tensor:
     ids = tokens.float()
     chosen = ids.gather(1, place), logprobs.gather(1, place)
     return torch.cat([*chosen, probe, ids[:, :BEST], logprobs[:, :BEST]], dim=1)
+
+
+def extend(
+    decoder: Decoder,
+    tokens: Sequence[int],
+    start: int,
+    self_slot: int,
+    cross_slot: int,
+    watch: Callable[[int, Tensor, Tensor], None] | None = None,
+) -> Tensor:
+    """Computes the positions from `start` on, and returns their hidden states.
+
+    `watch` sees each layer's cross-attention queries and keys, as [heads, positions, head_dim].
+    """
+    pool, end = decoder.pool, start + len(tokens)
+    ids = torch.tensor(tokens, device=pool.selves.device)
+    at = torch.arange(end, device=ids.device)
+    visible = at <= at[start:, None]
+
+    def attend(queries: Tensor, slot: Tensor, mask: Tensor | None) -> Tensor:
+        keys, values = slot[:, None].to(queries.dtype)
+        attended = F.scaled_dot_product_attention(queries.transpose(0, 1)[None], keys, values, mask)
+        return attended[0].transpose(0, 1)
+
+    def attend_self(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        slot = pool.selves[layer, :, self_slot, :, :end]
+        slot[:, :, start:] = torch.stack([keys, values]).transpose(1, 2)
+        return attend(queries, slot, visible)
+
+    def attend_cross(layer: int, queries: Tensor) -> Tensor:
+        if watch:
+            watch(layer, queries.transpose(0, 1), pool.cross[layer, 0, cross_slot])
+        return attend(queries, pool.cross[layer, :, cross_slot], None)
+
+    decoder.tables.tokens[self_slot, start:end] = ids
+    return decoder.model.hidden(ids, at[start:], attend_self, attend_cross)
+
+
+def fork(decoder: Decoder, source: int, target: int, length: int) -> None:
+    """Copies the first positions of a self slot: keys, values and tokens."""
+    selves, tokens = decoder.pool.selves, decoder.tables.tokens
+    selves[:, :, target, :, :length] = selves[:, :, source, :, :length]
+    tokens[target, :length] = tokens[source, :length]

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from cache_daemon.writer import Attachment, Writer
-from encoder_svc.interface import Encoder, Window
-from model_runtime.activity import Activity
+from encoder_svc.layers import Encoder, Window
 from model_runtime.devices import Runtime
+from model_runtime.tasks import Activity
 from slotstream_protos.internal import cache_pb2
 from slotstream_protos.v1.admin_pb2 import EncoderStats
 

@@ -1,14 +1,37 @@
-"""The transformer layer of both encoders, and the projection into cross slots."""
+"""What the encoders share: their interface, a transformer layer, and the cross projection."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cache_daemon.pool import Pool
-from model_runtime.linear import Linear, NativeInt8Linear, Norm
+from cache_daemon.kv_cache import Pool
+from model_runtime.layers import Linear, NativeInt8Linear, Norm
+
+
+@dataclass(frozen=True)
+class Window:
+    media: bytes  # as in EncodeRequest
+    full: bool = False  # Never use the cached tail.
+
+
+class Encoder(Protocol):
+    cached_tail: bool
+
+    def blank(self) -> Window:
+        """A window to warm up with."""
+
+    def check(self, window: Window) -> None:
+        """Raises ValueError unless the window has the form that this model reads."""
+
+    def encode(self, windows: Sequence[Window]) -> Tensor:
+        """[windows, positions, width]; fewer positions than a slot has, if the tail is used."""
+
+    def write(self, encoded: Tensor, slots: Sequence[int]) -> None:
+        """Fills one whole cross slot from each encoded window."""
 
 
 @dataclass(frozen=True)

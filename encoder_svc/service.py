@@ -5,15 +5,15 @@ import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from cache_daemon.pool import Pool
+from cache_daemon.kv_cache import Pool
 from cache_daemon.statuses import Context, statuses
 from cache_daemon.writer import Writer
 from encoder_svc.batcher import BATCH_LIMIT, Batcher
-from encoder_svc.families import load_encoder
-from encoder_svc.interface import Encoder, Window
+from encoder_svc.layers import Encoder, Window
+from encoder_svc.models import load_encoder
 from model_runtime.checkpoint import open_checkpoint
+from model_runtime.config import ReplicaConfig
 from model_runtime.devices import Runtime, choose_runtime, use_threads
-from model_runtime.replica import ReplicaConfig
 from slotstream_protos.internal import encoder_pb2, encoder_pb2_grpc
 from slotstream_protos.transport import RunningService, listen
 from slotstream_protos.v1.admin_pb2 import EncoderStats, GetStatsRequest

@@ -7,10 +7,9 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-from model_runtime.errors import StartupError
+from model_runtime.config import ModelSpec, StartupError
 from model_runtime.families import SPEC_READERS
 from model_runtime.folder import WEIGHT_FILES, Folder
-from model_runtime.spec import ModelSpec
 
 _SMALL_FILES = ["*.json", "*.txt"]
 

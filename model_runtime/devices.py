@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from model_runtime.errors import StartupError
-from model_runtime.replica import ReplicaConfig
+from model_runtime.config import ReplicaConfig, StartupError
 
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 
 # In the order of preference. Each may also be sharded, with an index beside the shards.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from model_runtime.devices import Runtime
 from model_runtime.folder import Folder
-from model_runtime.linear import FloatLinear, Linear, Norm, make_linear
+from model_runtime.layers import FloatLinear, Linear, Norm, make_linear
 
 
 class Weights:

@@ -23,8 +23,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from model_runtime.errors import StartupError
-from model_runtime.replica import DeviceChoice, PrecisionChoice, ReplicaConfig
+from model_runtime.config import DeviceChoice, PrecisionChoice, ReplicaConfig, StartupError
 
 
 def _as_list(value: object) -> object:

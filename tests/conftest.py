@@ -2,7 +2,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from model_runtime.replica import PROCESS_ENVIRONMENT
+from model_runtime.config import PROCESS_ENVIRONMENT
 
 os.environ.update(PROCESS_ENVIRONMENT)  # The tests host services too.
 

@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.settings import Settings, load_settings
 
 CLEAN = """\

@@ -8,7 +8,7 @@ import sys
 from benchmarks.data import Data
 from benchmarks.machine import Machine
 from benchmarks.results import Findings
-from model_runtime.replica import PROCESS_ENVIRONMENT
+from model_runtime.config import PROCESS_ENVIRONMENT
 
 
 async def measure(machine: Machine, data: Data) -> Findings:

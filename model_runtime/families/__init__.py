@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from tokenizers import Tokenizer
 
+from model_runtime.config import ModelSpec
 from model_runtime.families import blip, whisper
 from model_runtime.folder import Folder
-from model_runtime.spec import ModelSpec
 
 SPEC_READERS: dict[str, Callable[[Folder, Tokenizer], ModelSpec]] = {
     "whisper": whisper.read_spec,

@@ -5,8 +5,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from model_runtime.config import ModelSpec, Stack
 from model_runtime.folder import Folder
-from model_runtime.spec import ModelSpec, Stack
 
 # transformers leaves out of config.json what equals its defaults.
 _SHAPE = {"num_hidden_layers": 12, "hidden_size": 768, "intermediate_size": 3072}

@@ -7,8 +7,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from model_runtime.config import ModelSpec, Stack, Timestamps
 from model_runtime.folder import Folder
-from model_runtime.spec import ModelSpec, Stack, Timestamps
 
 SAMPLE_RATE = 16_000
 HOP = 160  # samples for each log-mel frame

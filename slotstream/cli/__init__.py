@@ -8,7 +8,7 @@ from typing import Annotated
 import grpc
 import typer
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.cli import admin, serve
 from slotstream.cli.bench import bench
 from slotstream.cli.caption import caption

@@ -13,7 +13,7 @@ import typer
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.cli.terminal import FAILED, print_table, say
 from slotstream.settings import Settings, load_settings
 

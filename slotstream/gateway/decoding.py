@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Sequence
 
-from model_runtime.limits import CANDIDATES, MAX_PHRASE_TOKENS, MAX_PHRASES
+from model_runtime.config import CANDIDATES, MAX_PHRASE_TOKENS, MAX_PHRASES
 from slotstream.errors import invalid
 from slotstream.gateway.models import ServedModel
 from slotstream.gateway.text import encode_text

@@ -18,7 +18,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,8 @@ import grpc
 from tokenizers import Tokenizer
 
 from model_runtime.checkpoint import open_checkpoint
+from model_runtime.config import MAX_BEAMS, ModelSpec
 from model_runtime.families.whisper import WhisperSpec
-from model_runtime.limits import MAX_BEAMS
-from model_runtime.spec import ModelSpec
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.uploads import MAX_MESSAGE_BYTES
 from slotstream.settings import ModelEntry, Settings

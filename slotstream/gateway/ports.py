@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 import uvicorn
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.gateway.uploads import MAX_MESSAGE_BYTES, MAX_OPTIONS_BYTES
 from slotstream.settings import Settings
 

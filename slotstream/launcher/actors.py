@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.launcher.logs import Line, LogBuffer
 from slotstream_protos.transport import RunningService
 

@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util import get_placement_group, list_named_actors, remove_placement_group
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.launcher import preflight
 from slotstream.launcher.actors import Failed
 from slotstream.launcher.placement import BUNDLE_PREFIX, NORMAL_PRIORITY

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.launcher import preflight
 from slotstream.launcher.logs import log_to_stderr
 from slotstream.launcher.ray_session import cluster_gpus, joined_cluster, private_ray

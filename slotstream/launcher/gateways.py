@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.gateway.directory import ReplicaRecord
 from slotstream.launcher.actors import Failed, LoggingActor
 from slotstream.launcher.placement import NORMAL_PRIORITY

@@ -8,7 +8,7 @@ import ray
 from ray.util import get_placement_group, placement_group, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from model_runtime.replica import PROCESS_ENVIRONMENT, ReplicaConfig
+from model_runtime.config import PROCESS_ENVIRONMENT, ReplicaConfig
 from slotstream.launcher.plan import Plan, PlannedReplica, share_out
 
 BUNDLE_PREFIX = "slotstream-bundle-"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from model_runtime.replica import ReplicaConfig
+from model_runtime.config import ReplicaConfig
 
 
 @dataclass(frozen=True)

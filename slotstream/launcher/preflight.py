@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from model_runtime.checkpoint import open_checkpoint
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.gateway import ports
 from slotstream.gateway.directory import open_directory
 from slotstream.launcher.plan import Plan, spread

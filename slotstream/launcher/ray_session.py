@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.launcher import janitor
 
 _ENVIRONMENT = {

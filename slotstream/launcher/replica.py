@@ -4,7 +4,7 @@ import asyncio
 import logging
 from typing import Any, NoReturn
 
-from model_runtime.replica import ReplicaConfig
+from model_runtime.config import ReplicaConfig
 from slotstream.gateway.directory import ReplicaRecord
 from slotstream.launcher.actors import CacheDaemon, Decoder, Encoder, Failed, ServiceActor
 from slotstream.launcher.placement import Placement

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn, Protocol
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.gateway.directory import ReplicaRecord
 from slotstream.launcher.placement import Placement
 from slotstream.launcher.plan import Plan

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import ray
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.gateway.directory import ReplicaRecord, open_directory
 from slotstream.launcher.actors import Failed, LoggingActor
 from slotstream.launcher.gateways import SupervisedGateway

@@ -16,9 +16,8 @@ from benchmarks.processes import ReplicaClient, ReplicaProcesses
 from cache_daemon import service
 from cache_daemon.writer import StaleLease, Writer
 from model_runtime.checkpoint import open_checkpoint
+from model_runtime.config import ReplicaConfig, StartupError
 from model_runtime.devices import Runtime, choose_runtime
-from model_runtime.errors import StartupError
-from model_runtime.replica import ReplicaConfig
 from slotstream_protos.internal.cache_pb2 import EvictRequest, LeaseId, LeaseRequest
 from slotstream_protos.v1.admin_pb2 import GetStatsRequest, ListSlotsRequest
 
@@ -192,8 +191,9 @@ async def test_a_writer_on_another_device_is_refused(replica):
 
 
 async def test_start_up_stops_if_the_pool_turns_out_to_be_a_copy(config, monkeypatch):
-    from cache_daemon import sharing, writer
-    from cache_daemon.pool import Pool
+    from cache_daemon import kv_cache as sharing
+    from cache_daemon import writer
+    from cache_daemon.kv_cache import Pool
 
     def copy_pool(handle, epoch):
         pool = sharing.map_pool(handle, epoch)

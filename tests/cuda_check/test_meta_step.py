@@ -8,12 +8,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cache_daemon.pool import Layout, Pool
+from cache_daemon.kv_cache import Layout, Pool
 from decoder_svc import step as step_module
 from decoder_svc.attention import REFERENCE, triton_attention
-from decoder_svc.families import load_decoder
+from decoder_svc.models import load_decoder
 from decoder_svc.rows import OUTPUT_WIDTH, Row
-from decoder_svc.tables import Tables
+from decoder_svc.sampling.logits_processors import Tables
 from model_runtime.devices import Runtime
 
 pytestmark = pytest.mark.cuda_check

@@ -12,9 +12,8 @@ from decoder_svc.attention import REFERENCE
 from decoder_svc.graphs import bucket_sizes
 from decoder_svc.runner import Runner
 from decoder_svc.step import step
+from model_runtime.config import ReplicaConfig, StartupError
 from model_runtime.devices import choose_runtime
-from model_runtime.errors import StartupError
-from model_runtime.replica import ReplicaConfig
 from tests.support.decoding import make_jobs, mixed_requests
 
 pytestmark = pytest.mark.cuda_check

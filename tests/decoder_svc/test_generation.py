@@ -3,8 +3,7 @@ import collections
 import pytest
 import torch
 
-from decoder_svc.jobs import Probe
-from decoder_svc.options import Options
+from decoder_svc.jobs import Options, Probe
 from tests.support.decoding import assert_logprobs_match, expected_tokens, make_jobs, mixed_requests
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.rig import Rig
-from decoder_svc.extend import fork
+from decoder_svc.step import fork
 from tests.support.decoding import expected_tokens, make_jobs, mixed_requests
 
 OPTIONS = {"max_new_tokens": 6, "min_new_tokens": 6, "no_repeat_ngram_size": 1}

@@ -8,7 +8,7 @@ from benchmarks.oracle import Oracle
 from benchmarks.random_models import start_prompt
 from benchmarks.rig import Rig
 from model_runtime.checkpoint import open_checkpoint
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from tests.support import media
 from tests.support.decoding import expected_tokens, make_jobs
 

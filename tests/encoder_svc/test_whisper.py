@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.random_models import start_prompt
 from benchmarks.rig import Rig
-from encoder_svc.interface import Window
+from encoder_svc.layers import Window
 from model_runtime import native
 from model_runtime.devices import has_avx2
 from tests.support import media

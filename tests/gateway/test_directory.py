@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.gateway.directory import GatewayRecord, ReplicaRecord, open_directory
 from tests.support.redis_server import PASSWORD
 

@@ -9,7 +9,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.gateway.rpc import SERVICES
 from slotstream_protos.v1.speech_pb2_grpc import SpeechStub
 from tests.support import media

@@ -8,7 +8,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from slotstream.gateway import speech
 from slotstream.gateway.uploads import MAX_MESSAGE_BYTES
 from slotstream_protos.v1 import models_pb2, speech_pb2, vision_pb2

@@ -10,7 +10,7 @@ from decoder_svc.alignment import align
 from decoder_svc.graphs import CudaCapture
 from decoder_svc.jobs import align_job
 from decoder_svc.runner import Runner
-from encoder_svc.interface import Window
+from encoder_svc.layers import Window
 from model_runtime.checkpoint import open_checkpoint
 from tests.support.decoding import assert_logprobs_match, expected_tokens, make_jobs, mixed_requests
 

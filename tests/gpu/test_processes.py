@@ -10,7 +10,7 @@ from benchmarks.oracle import Oracle
 from benchmarks.processes import ReplicaClient, ReplicaProcesses
 from benchmarks.random_models import random_media, start_prompt
 from model_runtime.checkpoint import open_checkpoint
-from model_runtime.replica import ReplicaConfig
+from model_runtime.config import ReplicaConfig
 from slotstream_protos.internal.cache_pb2 import EvictRequest
 from slotstream_protos.v1.admin_pb2 import GetStatsRequest
 from tests.support.decoding import expected_tokens

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model_runtime.replica import ReplicaConfig
+from model_runtime.config import ReplicaConfig
 from slotstream.launcher.plan import share_out, spread
 
 

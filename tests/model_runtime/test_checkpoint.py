@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.rig import Rig
 from model_runtime.checkpoint import open_checkpoint
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 from tests.support.media import RATE, TEXT_A, clip_a
 
 TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json"]

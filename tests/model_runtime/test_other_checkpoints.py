@@ -10,7 +10,7 @@ from benchmarks import random_models
 from benchmarks.oracle import Oracle
 from benchmarks.rig import Rig
 from model_runtime.checkpoint import open_checkpoint
-from model_runtime.errors import StartupError
+from model_runtime.config import StartupError
 
 OPTIONS = {"max_new_tokens": 10, "no_repeat_ngram_size": 1}
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
+from model_runtime.config import PROMPT_ROWS
 from model_runtime.families.whisper import WhisperSpec
-from model_runtime.limits import PROMPT_ROWS
 from slotstream.gateway.leases import Lease
 from slotstream.gateway.speech.options import Options, Thresholds
 from slotstream.gateway.text import decode_text

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from cache_daemon.pool import Pool
-from encoder_svc.blip import BlipEncoder
-from encoder_svc.interface import Encoder
-from encoder_svc.whisper import WhisperEncoder
+from cache_daemon.kv_cache import Pool
+from encoder_svc.layers import Encoder
+from encoder_svc.models.blip import BlipEncoder
+from encoder_svc.models.whisper import WhisperEncoder
 from model_runtime.checkpoint import Checkpoint
+from model_runtime.config import ReplicaConfig
 from model_runtime.devices import Runtime
-from model_runtime.replica import ReplicaConfig
 from model_runtime.weights import Weights
 
 _ENCODERS: dict[str, Callable[[ReplicaConfig, Any, Weights, Pool], Encoder]] = {

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_runtime.linear import Linear, Norm, make_linear
-from model_runtime.spec import ModelSpec
+from model_runtime.config import ModelSpec
+from model_runtime.layers import Linear, Norm, make_linear
 from model_runtime.weights import Weights
 
 # Logits come in whole blocks of this many, with at least one beyond the vocabulary.

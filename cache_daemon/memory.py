@@ -7,11 +7,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from cache_daemon.pool import Layout
+from cache_daemon.kv_cache import Layout
+from model_runtime.config import ModelSpec, ReplicaConfig, StartupError
 from model_runtime.devices import Runtime
-from model_runtime.errors import StartupError
-from model_runtime.replica import ReplicaConfig
-from model_runtime.spec import ModelSpec
 
 _GIB = 1 << 30
 # Cross slots beyond which a larger batch buys no throughput, by the device's type.

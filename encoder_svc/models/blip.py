@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cache_daemon.pool import Pool
-from encoder_svc.interface import Window
-from encoder_svc.layers import CrossProjection, EncoderLayer
+from cache_daemon.kv_cache import Pool
+from encoder_svc.layers import CrossProjection, EncoderLayer, Window
+from model_runtime.config import ReplicaConfig
 from model_runtime.families.blip import BlipSpec
-from model_runtime.replica import ReplicaConfig
 from model_runtime.weights import Weights
 
 

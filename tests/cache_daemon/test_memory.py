@@ -1,11 +1,10 @@
 import pytest
 import torch
 
-from cache_daemon.plan import container_memory, plan_memory
+from cache_daemon.memory import container_memory, plan_memory
 from model_runtime.checkpoint import open_checkpoint
+from model_runtime.config import ReplicaConfig, StartupError
 from model_runtime.devices import Runtime
-from model_runtime.errors import StartupError
-from model_runtime.replica import ReplicaConfig
 
 
 def plan(free, device="cpu", **config):

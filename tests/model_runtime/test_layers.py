@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from model_runtime import native
 from model_runtime.devices import has_avx2
-from model_runtime.linear import NativeInt8Linear, Norm, TorchInt8Linear
+from model_runtime.layers import NativeInt8Linear, Norm, TorchInt8Linear
 
 pytestmark = pytest.mark.skipif(not has_avx2(), reason="needs AVX2")
 

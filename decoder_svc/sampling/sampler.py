@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from decoder_svc.model import VOCAB_BLOCK
+from decoder_svc.layers import VOCAB_BLOCK
 from decoder_svc.rows import Row
-from model_runtime.limits import CANDIDATES
+from model_runtime.config import CANDIDATES
 
 _WORD = 0xFFFFFFFF
 

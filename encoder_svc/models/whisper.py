@@ -12,21 +12,44 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.audio_utils import mel_filter_bank
 
-from cache_daemon.pool import Pool
-from encoder_svc.interface import Window
-from encoder_svc.layers import CrossProjection, EncoderLayer
-from encoder_svc.mel import LogMel
+from cache_daemon.kv_cache import Pool
+from encoder_svc.layers import CrossProjection, EncoderLayer, Window
+from model_runtime.config import ReplicaConfig
 from model_runtime.devices import Runtime
 from model_runtime.families.whisper import (
+    HOP,
+    SAMPLE_RATE,
     SAMPLES_PER_POSITION,
     SECONDS_PER_POSITION,
     WINDOW_SAMPLES,
     WhisperSpec,
 )
-from model_runtime.linear import Linear, make_linear
-from model_runtime.replica import ReplicaConfig
+from model_runtime.layers import Linear, make_linear
 from model_runtime.weights import Weights
+
+_FFT = 400
+_DYNAMIC_RANGE = 8  # powers of ten
+
+
+class LogMel:
+    def __init__(self, bins: int, device: torch.device) -> None:
+        filters = mel_filter_bank(
+            _FFT // 2 + 1, bins, 0, SAMPLE_RATE / 2, SAMPLE_RATE, norm="slaney", mel_scale="slaney"
+        )
+        self._filters = torch.from_numpy(filters).to(device, torch.float32)
+        self._window = torch.hann_window(_FFT, device=device)
+
+    def __call__(self, samples: Tensor) -> Tensor:
+        """[windows, samples] -> [windows, samples / HOP, bins]."""
+        spectrum = torch.stft(samples, _FFT, HOP, window=self._window, return_complex=True)
+        spectrum = spectrum[..., :-1].transpose(1, 2)
+        power = spectrum.real.square() + spectrum.imag.square()
+        log = (power @ self._filters).clamp(min=1e-10).log10()
+        floor = log.amax(dim=(1, 2), keepdim=True) - _DYNAMIC_RANGE
+        return (torch.maximum(log, floor) + 4) / 4
+
 
 _MARGIN = round(3 / SECONDS_PER_POSITION)
 _SILENCE = -0.7  # What padding becomes in the log-mel of speech at a usual level.

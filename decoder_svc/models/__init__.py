@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 
-from decoder_svc.model import DecoderLayer, DecoderModel, Sublayer, make_head
+from decoder_svc.layers import DecoderLayer, DecoderModel, Sublayer, make_head
 from model_runtime.checkpoint import Checkpoint
+from model_runtime.config import ModelSpec
 from model_runtime.devices import Runtime
-from model_runtime.spec import ModelSpec
 from model_runtime.weights import Weights
 
 

@@ -3,7 +3,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from cache_daemon.ledger import MAX_OVERTAKES, Ledger
+from cache_daemon.allocator import MAX_OVERTAKES, Ledger
 
 CROSS, SELVES = 3, 6
 WRITERS = st.sampled_from(["encoder", "decoder"])

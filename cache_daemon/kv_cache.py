@@ -1,0 +1,209 @@
+"""The static KV cache: the keys and values of every slot, in two tensors that never move.
+
+Other processes map it by CUDA IPC on a GPU, and by shared memory on a CPU.
+"""
+
+import atexit
+import contextlib
+import hashlib
+import inspect
+import math
+import mmap
+import os
+import pickle
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+from model_runtime.config import ModelSpec, StartupError
+
+if TYPE_CHECKING:
+    from transformers import EncoderDecoderCache
+
+_MARK_LENGTH = 8
+_MARK_OWNERS = ("daemon", "encoder", "decoder")
+
+
+@dataclass(frozen=True)
+class Layout:
+    # Both are (layers, keys and values, slots, heads, positions, head_dim). The last slot of each
+    # is the scratch slot, which is never leased.
+    cross_shape: tuple[int, ...]
+    self_shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, spec: ModelSpec, dtype: torch.dtype, cross_slots: int, self_slots: int) -> Self:
+        layers, heads, head_dim = spec.decoder.layers, spec.decoder.heads, spec.decoder.head_dim
+        return cls(
+            (layers, 2, cross_slots + 1, heads, spec.window_positions, head_dim),
+            (layers, 2, self_slots + 1, heads, spec.max_tokens, head_dim),
+            dtype,
+        )
+
+    @property
+    def cross_slots(self) -> int:
+        return self.cross_shape[2] - 1
+
+    @property
+    def self_slots(self) -> int:
+        return self.self_shape[2] - 1
+
+    @property
+    def cross_bytes(self) -> int:
+        return self.bytes_of(self.cross_shape) // self.cross_shape[2]
+
+    @property
+    def self_bytes(self) -> int:
+        return self.bytes_of(self.self_shape) // self.self_shape[2]
+
+    @property
+    def total_bytes(self) -> int:
+        return self.bytes_of(self.cross_shape) + self.bytes_of(self.self_shape)
+
+    def bytes_of(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Pool:
+    cross: Tensor
+    selves: Tensor
+
+    @classmethod
+    def allocate(cls, layout: Layout, device: torch.device) -> Self:
+        return cls(
+            torch.zeros(layout.cross_shape, dtype=layout.dtype, device=device),
+            torch.zeros(layout.self_shape, dtype=layout.dtype, device=device),
+        )
+
+    @property
+    def scratch_cross(self) -> int:
+        return self.cross.shape[2] - 1
+
+    @property
+    def scratch_self(self) -> int:
+        return self.selves.shape[2] - 1
+
+    def as_cache(self, cross_slots: slice, self_slots: slice, length: int) -> "EncoderDecoderCache":
+        """These slots as transformers' static cache, with `length` tokens in it. No copy."""
+        from transformers import Cache, EncoderDecoderCache, StaticLayer  # Seconds to import.
+
+        def wrap(tensor: Tensor, filled: int) -> Cache:
+            layers = [StaticLayer(max_cache_len=tensor.shape[4]) for _ in tensor]
+            for layer, (keys, values) in zip(layers, tensor, strict=True):
+                layer.lazy_initialization(keys[:0], values[:0])
+                layer.keys, layer.values, layer.batch_size = keys, values, len(keys)
+                layer.cumulative_length += filled
+            return Cache(layers=list(layers))
+
+        return EncoderDecoderCache(
+            wrap(self.selves[:, :, self_slots], length),
+            wrap(self.cross[:, :, cross_slots], self.cross.shape[4]),
+        )
+
+    def leave_mark(self, owner: str, epoch: str) -> None:
+        """Writes a value by which other processes can tell that they see the same memory."""
+        self._mark_place(owner).copy_(_mark(owner, epoch))
+
+    def has_mark(self, owner: str, epoch: str) -> bool:
+        return torch.equal(self._mark_place(owner).float().cpu(), _mark(owner, epoch))
+
+    def _mark_place(self, owner: str) -> Tensor:
+        # The end of the scratch slot, which spare rows and warm-up never reach.
+        return self.selves[
+            0, 0, self.scratch_self, 0, -1 - _MARK_OWNERS.index(owner), :_MARK_LENGTH
+        ]
+
+
+def _mark(owner: str, epoch: str) -> Tensor:
+    # Bytes are exact in every float format that we use.
+    digest = hashlib.sha256(f"{owner} {epoch}".encode()).digest()
+    return torch.tensor(list(digest[:_MARK_LENGTH]), dtype=torch.float32)
+
+
+_SHM = Path("/dev/shm")
+# A process cannot open its own CUDA IPC handle, so writers beside the daemon look here.
+_OWN_POOLS: weakref.WeakValueDictionary[str, "SharedPool"] = weakref.WeakValueDictionary()
+
+
+class SharedPool:
+    """The daemon's side. All memory is committed here, so that load never grows it."""
+
+    def __init__(self, layout: Layout, device: torch.device, epoch: str) -> None:
+        self._files = contextlib.ExitStack()
+        self._openers: list[Callable[[], Tensor]] = []
+        try:
+            if device.type == "cuda":
+                self.pool = Pool.allocate(layout, device)
+            else:
+                for shape in (layout.cross_shape, layout.self_shape):
+                    path = self._create_file(layout.bytes_of(shape))
+                    self._openers.append(partial(_map_file, path, shape, layout.dtype))
+                self.pool = Pool(*(open_tensor().zero_() for open_tensor in self._openers))
+        except (OSError, torch.OutOfMemoryError) as error:
+            self.close()
+            cause = str(error).split(". ")[0]
+            raise StartupError(
+                f"too little memory for the pool ({cause}); lower --slots"
+            ) from error
+        _OWN_POOLS[epoch] = self
+
+    def export(self) -> bytes:
+        """A handle for one writer in another process."""
+        tensors = self.pool.cross, self.pool.selves
+        return pickle.dumps(self._openers or [_export_cuda(tensor) for tensor in tensors])
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _create_file(self, size: int) -> str:
+        if sys.platform == "linux":
+            # Unlike a file in /dev/shm, this needs no room there and dies with its last user.
+            descriptor = os.memfd_create("slotstream-pool")
+            self._files.callback(os.close, descriptor)
+            os.posix_fallocate(descriptor, 0, size)
+            return f"/proc/{os.getpid()}/fd/{descriptor}"
+        folder = self._files.enter_context(tempfile.TemporaryDirectory(prefix="slotstream-"))
+        path = Path(folder, "pool")
+        path.touch()
+        os.truncate(path, size)
+        return str(path)
+
+
+def map_pool(handle: bytes, epoch: str) -> Pool:
+    """The writer's side. The handle is trusted: it comes from our own daemon, on this machine."""
+    if own := _OWN_POOLS.get(epoch):
+        return own.pool
+    try:
+        return Pool(*(open_tensor() for open_tensor in pickle.loads(handle)))
+    except (OSError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+        raise StartupError(f"the pool cannot be shared with this process: {cause}") from error
+
+
+def _export_cuda(tensor: Tensor) -> Callable[[], Tensor]:
+    rebuild, values = reduce_tensor(tensor)
+    arguments = inspect.signature(rebuild).bind(*values).arguments
+    # With the handle come a reference count and an event, each in a file that would outlive a
+    # killed daemon. The pool needs neither: it is never freed, and each hand-over synchronises.
+    for path in _SHM.glob(f"cuda.shm.*.{os.getpid():x}.*"):
+        path.unlink()
+    for path in _SHM.glob(f"torch_{os.getpid()}_*"):
+        path.unlink()
+        atexit.register(path.touch)  # torch removes it at exit, and aborts if it cannot.
+    return partial(rebuild, **arguments | {"event_sync_required": False})
+
+
+def _map_file(path: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    with Path(path).open("r+b") as file:
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=dtype).view(shape)

@@ -1,0 +1,97 @@
+"""What a model and its replica are: shapes, special tokens, limits and options. No torch."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+
+class StartupError(Exception):
+    """Its message is one line that names the cause and, where it can, what to do."""
+
+
+# Tokens that a step keeps for each row, and so the largest top_k.
+CANDIDATES = 64
+MAX_BEAMS = 16
+# The longest n-gram that can be kept from repeating, and the longest suppressed phrase.
+MAX_PHRASE_TOKENS = 8
+# Suppressed phrases of more than one token, for each sequence.
+MAX_PHRASES = 64
+# The end of a prompt that runs as rows of a step; `extend` takes what comes before.
+PROMPT_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The shape of an encoder's or a decoder's transformer layers."""
+
+    layers: int
+    width: int
+    heads: int
+    hidden: int  # of the feed-forward block
+    norm_eps: float
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+
+@dataclass(frozen=True)
+class Timestamps:
+    first: int  # the token for 0.00 s; all later tokens are timestamps
+    off: int  # <|notimestamps|>
+    max_initial: int  # the latest first timestamp, counted from `first`
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    family: ClassVar[str]
+    kind: ClassVar[Literal["speech", "vision"]]
+
+    encoder: Stack
+    decoder: Stack
+    vocab: int
+    max_tokens: int  # positions of a self slot
+    window_positions: int  # positions of a cross slot
+    start_token: int
+    stop_token: int
+    suppressed_tokens: tuple[int, ...] = ()
+    suppressed_first_tokens: tuple[int, ...] = ()
+    timestamps: Timestamps | None = None
+    alignment_heads: tuple[tuple[int, int], ...] = ()  # (layer, head)
+
+
+DeviceChoice = Literal["auto", "cpu", "cuda"]
+PrecisionChoice = Literal["auto", "float32", "float16", "bfloat16", "int8"]
+
+# For the processes that host the services; read when torch is imported.
+PROCESS_ENVIRONMENT = {
+    # Threads spin across the gaps between kernels, then sleep: the other service needs the cores.
+    "GOMP_SPINCOUNT": "3000",
+    "KMP_BLOCKTIME": "0",
+    # Activations are reused from the heap, instead of being mapped and faulted in for each layer.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    # CUDA IPC cannot share expandable segments.
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False",
+}
+
+
+@dataclass(frozen=True)
+class ReplicaConfig:
+    name: str  # of the model, as it is served
+    source: str  # a hub name or a folder
+    device: DeviceChoice = "auto"
+    precision: PrecisionChoice = "auto"
+    # Cross and self slots. None: sized from free memory.
+    slots: int | None = None
+    self_slots: int | None = None
+    # The part of the device's memory that this replica may plan with.
+    memory_share: float = 1.0
+    # False: the step runs uncompiled, which starts sooner.
+    compile: bool = True
+    # None: on where `precision` is "auto" on a CPU and the model's size is known to bear it.
+    cached_tail: bool | None = None
+    # For tensor work, in the encoder and in the decoder. None: every core that we may use.
+    threads: int | None = None
+    # A writer that spends longer on one piece of work is hung. One encoder pass of a large model
+    # on a busy CPU can take a good part of it.
+    work_seconds: float = 120.0
