@@ -20,7 +20,7 @@ from benchmarks.oracle import Oracle
 from benchmarks.processes import ReplicaClient, ReplicaProcesses
 from benchmarks.rig import Rig
 from benchmarks.step_timing import median_seconds, read_bandwidth, step_bytes, stepper
-from decoder_svc.runner import Runner
+from decoder_svc.runner import ModelRunner
 from model_runtime.checkpoint import Checkpoint, open_checkpoint
 from model_runtime.config import ReplicaConfig
 
@@ -33,9 +33,9 @@ _REQUESTS = 8 * _STREAMS
 
 def time_steps(folder: Path) -> None:
     rig = Rig(folder, slots=64, self_slots=64, device="cuda", precision="float16", compile=True)
-    rig.pool.cross.normal_()
-    rig.pool.selves.normal_()
-    eager = Runner(rig.model, rig.pool, rig.runner.decoder.attention)
+    rig.kv_cache.cross_kv.normal_()
+    rig.kv_cache.self_kv.normal_()
+    eager = ModelRunner(rig.model, rig.kv_cache, rig.runner.decoder.attention)
     bandwidth = read_bandwidth(rig.runtime)
     print(f"{rig.runner.mode}, {rig.runner.decoder.attention.name} attention", *rig.runner.warnings)
     print(f"reads at {bandwidth / 1e12:.2f} TB/s")

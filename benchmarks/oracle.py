@@ -61,7 +61,7 @@ class Oracle:
 
     def generate(self, encoded: Tensor, prompt: Sequence[int], **options: Any) -> list[list[int]]:
         """The new tokens for each window, without the one that ends them."""
-        stop = self.spec.stop_token
+        stop = self.spec.eos_token_id
         ids = torch.tensor([prompt] * len(encoded), device=encoded.device)
         if isinstance(self.spec, BlipSpec):
             # What BlipForConditionalGeneration.generate does after its encoder.

@@ -104,15 +104,15 @@ class ReplicaClient:
         request = encoder_pb2.EncodeRequest(lease=granted.lease, media=media)
         await self.encoder.Encode(request, metadata=self.metadata)
 
-    def decode(self, granted: cache_pb2.Granted, prompt: Sequence[int], **rules: Any) -> Any:
+    def decode(self, granted: cache_pb2.Granted, prompt: Sequence[int], **params: Any) -> Any:
         request = decoder_pb2.DecodeRequest(
-            lease=granted.lease, prompt=prompt, rules=decoder_pb2.Rules(**rules)
+            lease=granted.lease, prompt=prompt, params=decoder_pb2.SamplingParams(**params)
         )
         return self.decoder.Decode(request, metadata=self.metadata)
 
     async def generate(
-        self, request_id: str, media: bytes, prompt: Sequence[int], **rules: Any
+        self, request_id: str, media: bytes, prompt: Sequence[int], **params: Any
     ) -> list[int]:
-        async with self.lease(request_id, sequences=rules.get("num_beams", 1)) as granted:
+        async with self.lease(request_id, sequences=params.get("num_beams", 1)) as granted:
             await self.encode(granted, media)
-            return [t async for part in self.decode(granted, prompt, **rules) for t in part.tokens]
+            return [t async for part in self.decode(granted, prompt, **params) for t in part.tokens]

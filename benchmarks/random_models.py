@@ -53,8 +53,8 @@ def start_prompt(spec: ModelSpec) -> list[int]:
     """For Whisper: transcribe English, without timestamps."""
     if isinstance(spec, WhisperSpec):
         task = [spec.languages["en"], spec.transcribe_token] if spec.languages else []
-        return [spec.start_token, *task, spec.timestamps.off]
-    return [spec.start_token]
+        return [spec.decoder_start_token_id, *task, spec.timestamps.off]
+    return [spec.decoder_start_token_id]
 
 
 def _whisper(

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from cache_daemon.kv_cache import Layout, Pool
-from decoder_svc.engine import Engine, Report
-from decoder_svc.jobs import DecodeJob, Job, Options, Probe
+from cache_daemon.kv_cache import KVCache, KVCacheLayout
+from decoder_svc.engine import DecodeEngine, EngineOutput
+from decoder_svc.jobs import DecodeJob, Job, Probe, SamplingParams
 from decoder_svc.models import load_decoder
-from decoder_svc.runner import Runner, start_runner
-from encoder_svc.layers import Window
+from decoder_svc.runner import ModelRunner, start_runner
+from encoder_svc.layers import EncoderInput
 from encoder_svc.models import load_encoder
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig
@@ -20,7 +20,7 @@ _generations = itertools.count(1)
 
 
 @dataclass
-class Hold:
+class LeasedSlots:
     generation: int
     cross_slot: int
     self_slots: tuple[int, ...]
@@ -36,39 +36,41 @@ class Rig:
         self.checkpoint = open_checkpoint(str(source))
         self.spec = self.checkpoint.spec
         self.runtime = choose_runtime(self.config)
-        layout = Layout.of(self.spec, self.runtime.cache_dtype, slots, self_slots)
-        self.pool = Pool.allocate(layout, self.runtime.device)
-        self.encoder = load_encoder(self.config, self.checkpoint, self.runtime, self.pool)
+        layout = KVCacheLayout.of(self.spec, self.runtime.cache_dtype, slots, self_slots)
+        self.kv_cache = KVCache.allocate(layout, self.runtime.device)
+        self.encoder = load_encoder(self.config, self.checkpoint, self.runtime, self.kv_cache)
         self.model = load_decoder(self.checkpoint, self.runtime)
-        self.use(start_runner(self.model, self.pool, self.runtime, self.config.compile))
+        self.use(start_runner(self.model, self.kv_cache, self.runtime, self.config.compile))
 
-    def use(self, runner: Runner) -> None:
-        self.reports: list[Report] = []
+    def use(self, runner: ModelRunner) -> None:
+        self.reports: list[EngineOutput] = []
         self.runner = runner
-        self.engine = Engine(runner, self.reports.extend)
+        self.engine = DecodeEngine(runner, self.reports.extend)
 
     def encode(self, media: bytes, slot: int, full: bool = False) -> None:
-        self.encoder.write(self.encoder.encode([Window(media, full)]), [slot])
+        self.encoder.write(self.encoder.encode([EncoderInput(media, full)]), [slot])
 
-    def hold(self, cross_slot: int, self_slots: Iterable[int]) -> Hold:
-        return Hold(next(_generations), cross_slot, tuple(self_slots))
+    def lease(self, cross_slot: int, self_slots: Iterable[int]) -> LeasedSlots:
+        return LeasedSlots(next(_generations), cross_slot, tuple(self_slots))
 
     def job(
         self,
-        hold: Hold,
+        lease: LeasedSlots,
         prompt: Iterable[int],
         first_sequence: int = 0,
         probe: Probe | None = None,
         **options: Any,
     ) -> DecodeJob:
-        return DecodeJob(self.spec, hold, list(prompt), Options(**options), first_sequence, probe)
+        return DecodeJob(
+            self.spec, lease, list(prompt), SamplingParams(**options), first_sequence, probe
+        )
 
     def run(self, *jobs: Job, gap: int = 0) -> list[list[int]]:
         """Lets the jobs join `gap` turns apart, and returns the tokens reported for each."""
         for job in jobs:
             self.engine.scheduler.add(job)
             for _ in range(gap):
-                self.engine.turn()
+                self.engine.step()
         while not self.engine.scheduler.idle:
-            self.engine.turn()
+            self.engine.step()
         return [[t for r in self.reports if r.job is job for t in r.tokens] for job in jobs]

@@ -7,30 +7,30 @@ from benchmarks.results import Findings, Table, target
 from benchmarks.rig import Rig
 from benchmarks.step_timing import median_seconds, read_bandwidth, step_bytes, stepper
 from benchmarks.task import BASE, STREAMS
-from cache_daemon.kv_cache import Layout, Pool
-from decoder_svc.runner import Runner, start_runner
+from cache_daemon.kv_cache import KVCache, KVCacheLayout
+from decoder_svc.runner import ModelRunner, start_runner
 
 _REPEATS = 100
 _POOL = 64
 _SHORT_PROMPT, _LONG_PROMPT = 4, 200
 
 
-def _runner_with_pool(rig: Rig, slots: int) -> Runner:
-    layout = Layout.of(rig.spec, rig.runtime.cache_dtype, slots, slots)
-    pool = Pool.allocate(layout, rig.runtime.device)
-    pool.cross.normal_()
-    return start_runner(rig.model, pool, rig.runtime, compile=True)
+def _runner_with_pool(rig: Rig, slots: int) -> ModelRunner:
+    layout = KVCacheLayout.of(rig.spec, rig.runtime.cache_dtype, slots, slots)
+    kv_cache = KVCache.allocate(layout, rig.runtime.device)
+    kv_cache.cross_kv.normal_()
+    return start_runner(rig.model, kv_cache, rig.runtime, compile=True)
 
 
 def _seconds_per_token(rig: Rig, prompt_length: int) -> float:
     prompt = (start_prompt(rig.spec) + [200] * prompt_length)[:prompt_length]
-    job = rig.job(rig.hold(0, [0]), prompt, min_new_tokens=40)
+    job = rig.job(rig.lease(0, [0]), prompt, min_new_tokens=40)
     rig.engine.scheduler.add(job)
     while not job.generating:
-        rig.engine.turn()
-    (seconds,) = median_seconds([rig.engine.turn], repeats=30)
+        rig.engine.step()
+    (seconds,) = median_seconds([rig.engine.step], repeats=30)
     job.cancel()
-    rig.engine.turn()
+    rig.engine.step()
     return seconds
 
 
@@ -60,7 +60,7 @@ def _by_rows(rig: Rig) -> Findings:
 
 def measure() -> Findings:
     rig = Rig(BASE, slots=_POOL, self_slots=_POOL, precision="auto", compile=True)
-    rig.pool.cross.normal_()
+    rig.kv_cache.cross_kv.normal_()
     findings = _by_rows(rig)
 
     pairs = [[_seconds_per_token(rig, n) for n in (_SHORT_PROMPT, _LONG_PROMPT)] for _ in range(5)]

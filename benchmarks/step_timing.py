@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.rig import Rig
 from decoder_svc.rows import plain_row
-from decoder_svc.runner import Runner
-from decoder_svc.scheduler import Turn
+from decoder_svc.runner import ModelRunner
+from decoder_svc.scheduler import ScheduledBatch
 from model_runtime.devices import Runtime
 
 POSITION = 32  # of the timed rows: the middle of a usual text
@@ -26,13 +26,13 @@ def median_seconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[f
     return [statistics.median(taken[2:]) for taken in times]
 
 
-def stepper(runner: Runner, rows: int, windows: int | None = None) -> Callable[[], object]:
+def stepper(runner: ModelRunner, rows: int, windows: int | None = None) -> Callable[[], object]:
     """One step with its copies, as the engine runs it. By default each row has its own window."""
     plain = (plain_row(7 + i, POSITION, i, i % (windows or rows)) for i in range(rows))
-    turn = Turn(rows=[row._replace(timestamps=1) for row in plain])
+    batch = ScheduledBatch(rows=[row._replace(timestamps=1) for row in plain])
 
     def run() -> object:
-        runner.launch(turn)
+        runner.launch(batch)
         return runner.collect()
 
     return run
@@ -41,10 +41,10 @@ def stepper(runner: Runner, rows: int, windows: int | None = None) -> Callable[[
 def step_bytes(rig: Rig, rows: int) -> int:
     """What a step must read: the decoder's weights once, and each row's keys and values."""
     spec, stack = rig.spec, rig.spec.decoder
-    layer = stack.width * (6 * stack.width + 2 * stack.hidden)
-    weights = stack.layers * layer + spec.vocab * stack.width
+    layer = stack.hidden_size * (6 * stack.hidden_size + 2 * stack.intermediate_size)
+    weights = stack.num_layers * layer + spec.vocab_size * stack.hidden_size
     weight_size = 1 if rig.runtime.precision == "int8" else rig.runtime.dtype.itemsize
-    cached = 2 * stack.layers * stack.width * (spec.window_positions + POSITION)
+    cached = 2 * stack.num_layers * stack.hidden_size * (spec.max_source_positions + POSITION)
     return weights * weight_size + rows * cached * rig.runtime.cache_dtype.itemsize
 
 

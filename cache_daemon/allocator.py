@@ -31,16 +31,16 @@ class Lease:
     since: float = field(default_factory=time.monotonic)
     overtakes: int = 0
     cross: CrossSlot | None = None  # None while it waits.
-    selves: tuple[int, ...] = ()
+    self_slots: tuple[int, ...] = ()
     writers: Counter[Hashable] = field(default_factory=Counter)
     # Released or evicted. Its slots are quarantined until the last writer has let go.
     stale: bool = False
 
 
-class Ledger:
+class SlotAllocator:
     def __init__(self, cross_slots: int, self_slots: int) -> None:
         self.cross = [CrossSlot(index) for index in range(cross_slots)]
-        self.free_selves = list(range(self_slots))
+        self.free_self_slots = list(range(self_slots))
         self.waiting: list[Lease] = []
         self.granted: dict[int, Lease] = {}  # by generation
         self._self_slots = self_slots
@@ -69,15 +69,15 @@ class Ledger:
     def grant(self) -> list[Lease]:
         """Gives leases all their slots at once, strictly in turn, so that none starves."""
         granted = []
-        while self.waiting and self.waiting[0].sequences <= len(self.free_selves):
+        while self.waiting and self.waiting[0].sequences <= len(self.free_self_slots):
             cross = self._holding(self.waiting[0].key) or self._claim_cross()
             if cross is None:
                 break
             lease = self.waiting.pop(0)
             cross.users += 1
             lease.cross = cross
-            lease.selves = tuple(self.free_selves[: lease.sequences])
-            del self.free_selves[: lease.sequences]
+            lease.self_slots = tuple(self.free_self_slots[: lease.sequences])
+            del self.free_self_slots[: lease.sequences]
             self.granted[lease.generation] = lease
             granted.append(lease)
         return granted
@@ -116,7 +116,7 @@ class Ledger:
                 lease.cross.key = lease.key
         self._free_if_unused(lease)
 
-    def bury(self, writer: Hashable) -> None:
+    def release_dead_writer(self, writer: Hashable) -> None:
         """Ends the attachments of a writer whose process is confirmed dead."""
         for lease in list(self.granted.values()):
             if lease.writers.pop(writer, 0):
@@ -139,6 +139,6 @@ class Ledger:
     def _free_if_unused(self, lease: Lease) -> None:
         if lease.stale and lease.cross and not lease.writers:
             del self.granted[lease.generation]
-            self.free_selves += lease.selves
+            self.free_self_slots += lease.self_slots
             lease.cross.users -= 1
             lease.cross.request_id, lease.cross.since = lease.request_id, time.monotonic()

@@ -34,7 +34,7 @@ _MARK_OWNERS = ("daemon", "encoder", "decoder")
 
 
 @dataclass(frozen=True)
-class Layout:
+class KVCacheLayout:
     # Both are (layers, keys and values, slots, heads, positions, head_dim). The last slot of each
     # is the scratch slot, which is never leased.
     cross_shape: tuple[int, ...]
@@ -43,10 +43,14 @@ class Layout:
 
     @classmethod
     def of(cls, spec: ModelSpec, dtype: torch.dtype, cross_slots: int, self_slots: int) -> Self:
-        layers, heads, head_dim = spec.decoder.layers, spec.decoder.heads, spec.decoder.head_dim
+        layers, heads, head_dim = (
+            spec.decoder.num_layers,
+            spec.decoder.num_heads,
+            spec.decoder.head_dim,
+        )
         return cls(
-            (layers, 2, cross_slots + 1, heads, spec.window_positions, head_dim),
-            (layers, 2, self_slots + 1, heads, spec.max_tokens, head_dim),
+            (layers, 2, cross_slots + 1, heads, spec.max_source_positions, head_dim),
+            (layers, 2, self_slots + 1, heads, spec.max_target_positions, head_dim),
             dtype,
         )
 
@@ -75,12 +79,12 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Pool:
-    cross: Tensor
-    selves: Tensor
+class KVCache:
+    cross_kv: Tensor
+    self_kv: Tensor
 
     @classmethod
-    def allocate(cls, layout: Layout, device: torch.device) -> Self:
+    def allocate(cls, layout: KVCacheLayout, device: torch.device) -> Self:
         return cls(
             torch.zeros(layout.cross_shape, dtype=layout.dtype, device=device),
             torch.zeros(layout.self_shape, dtype=layout.dtype, device=device),
@@ -88,11 +92,11 @@ class Pool:
 
     @property
     def scratch_cross(self) -> int:
-        return self.cross.shape[2] - 1
+        return self.cross_kv.shape[2] - 1
 
     @property
     def scratch_self(self) -> int:
-        return self.selves.shape[2] - 1
+        return self.self_kv.shape[2] - 1
 
     def as_cache(self, cross_slots: slice, self_slots: slice, length: int) -> "EncoderDecoderCache":
         """These slots as transformers' static cache, with `length` tokens in it. No copy."""
@@ -107,8 +111,8 @@ class Pool:
             return Cache(layers=list(layers))
 
         return EncoderDecoderCache(
-            wrap(self.selves[:, :, self_slots], length),
-            wrap(self.cross[:, :, cross_slots], self.cross.shape[4]),
+            wrap(self.self_kv[:, :, self_slots], length),
+            wrap(self.cross_kv[:, :, cross_slots], self.cross_kv.shape[4]),
         )
 
     def leave_mark(self, owner: str, epoch: str) -> None:
@@ -120,7 +124,7 @@ class Pool:
 
     def _mark_place(self, owner: str) -> Tensor:
         # The end of the scratch slot, which spare rows and warm-up never reach.
-        return self.selves[
+        return self.self_kv[
             0, 0, self.scratch_self, 0, -1 - _MARK_OWNERS.index(owner), :_MARK_LENGTH
         ]
 
@@ -133,23 +137,23 @@ def _mark(owner: str, epoch: str) -> Tensor:
 
 _SHM = Path("/dev/shm")
 # A process cannot open its own CUDA IPC handle, so writers beside the daemon look here.
-_OWN_POOLS: weakref.WeakValueDictionary[str, "SharedPool"] = weakref.WeakValueDictionary()
+_OWN_POOLS: weakref.WeakValueDictionary[str, "SharedKVCache"] = weakref.WeakValueDictionary()
 
 
-class SharedPool:
+class SharedKVCache:
     """The daemon's side. All memory is committed here, so that load never grows it."""
 
-    def __init__(self, layout: Layout, device: torch.device, epoch: str) -> None:
+    def __init__(self, layout: KVCacheLayout, device: torch.device, epoch: str) -> None:
         self._files = contextlib.ExitStack()
         self._openers: list[Callable[[], Tensor]] = []
         try:
             if device.type == "cuda":
-                self.pool = Pool.allocate(layout, device)
+                self.kv_cache = KVCache.allocate(layout, device)
             else:
                 for shape in (layout.cross_shape, layout.self_shape):
                     path = self._create_file(layout.bytes_of(shape))
                     self._openers.append(partial(_map_file, path, shape, layout.dtype))
-                self.pool = Pool(*(open_tensor().zero_() for open_tensor in self._openers))
+                self.kv_cache = KVCache(*(open_tensor().zero_() for open_tensor in self._openers))
         except (OSError, torch.OutOfMemoryError) as error:
             self.close()
             cause = str(error).split(". ")[0]
@@ -160,7 +164,7 @@ class SharedPool:
 
     def export(self) -> bytes:
         """A handle for one writer in another process."""
-        tensors = self.pool.cross, self.pool.selves
+        tensors = self.kv_cache.cross_kv, self.kv_cache.self_kv
         return pickle.dumps(self._openers or [_export_cuda(tensor) for tensor in tensors])
 
     def close(self) -> None:
@@ -180,12 +184,12 @@ class SharedPool:
         return str(path)
 
 
-def map_pool(handle: bytes, epoch: str) -> Pool:
+def map_kv_cache(handle: bytes, epoch: str) -> KVCache:
     """The writer's side. The handle is trusted: it comes from our own daemon, on this machine."""
     if own := _OWN_POOLS.get(epoch):
-        return own.pool
+        return own.kv_cache
     try:
-        return Pool(*(open_tensor() for open_tensor in pickle.loads(handle)))
+        return KVCache(*(open_tensor() for open_tensor in pickle.loads(handle)))
     except (OSError, RuntimeError) as error:
         cause = str(error).splitlines()[0]
         raise StartupError(f"the pool cannot be shared with this process: {cause}") from error

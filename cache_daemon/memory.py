@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from cache_daemon.kv_cache import Layout
+from cache_daemon.kv_cache import KVCacheLayout
 from model_runtime.config import ModelSpec, ReplicaConfig, StartupError
 from model_runtime.devices import Runtime
 
@@ -26,7 +26,7 @@ _CGROUP_FILES = (  # versions 2 and 1
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    layout: Layout
+    layout: KVCacheLayout
     free: int  # bytes, like the rest
     reserved: int  # for weights and workspace
 
@@ -45,8 +45,10 @@ def plan_memory(config: ReplicaConfig, spec: ModelSpec, runtime: Runtime, free: 
     reserved = _parameters(spec) * weight_size + _WORKSPACE[runtime.device.type]
 
     def plan(cross_slots: int) -> MemoryPlan:
-        selves = config.self_slots or max(_SELVES_PER_CROSS * cross_slots, _FEWEST_SELVES)
-        return MemoryPlan(Layout.of(spec, runtime.cache_dtype, cross_slots, selves), free, reserved)
+        self_slots = config.self_slots or max(_SELVES_PER_CROSS * cross_slots, _FEWEST_SELVES)
+        return MemoryPlan(
+            KVCacheLayout.of(spec, runtime.cache_dtype, cross_slots, self_slots), free, reserved
+        )
 
     counts = [config.slots] if config.slots else range(_MOST_USEFUL[runtime.device.type], 0, -1)
     for count in counts:
@@ -83,10 +85,12 @@ def container_memory(root: Path) -> tuple[int, int]:
 
 def _parameters(spec: ModelSpec) -> int:
     encoder, decoder = spec.encoder, spec.decoder
-    encoder_layer = encoder.width * (4 * encoder.width + 2 * encoder.hidden)
-    decoder_layer = decoder.width * (6 * decoder.width + 2 * encoder.width + 2 * decoder.hidden)
-    tables = 2 * spec.vocab * decoder.width
-    return encoder.layers * encoder_layer + decoder.layers * decoder_layer + tables
+    encoder_layer = encoder.hidden_size * (4 * encoder.hidden_size + 2 * encoder.intermediate_size)
+    decoder_layer = decoder.hidden_size * (
+        6 * decoder.hidden_size + 2 * encoder.hidden_size + 2 * decoder.intermediate_size
+    )
+    tables = 2 * spec.vocab_size * decoder.hidden_size
+    return encoder.num_layers * encoder_layer + decoder.num_layers * decoder_layer + tables
 
 
 def _size(count: int) -> str:

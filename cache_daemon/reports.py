@@ -2,23 +2,25 @@
 
 import time
 
-from cache_daemon.allocator import CrossSlot, Lease, Ledger
-from cache_daemon.kv_cache import Layout
+from cache_daemon.allocator import CrossSlot, Lease, SlotAllocator
+from cache_daemon.kv_cache import KVCacheLayout
 from cache_daemon.sessions import is_encoding
 from slotstream_protos.v1.admin_pb2 import Slot, SlotCounts
 
 
 class Reports:
-    def __init__(self, model: str, layout: Layout, ledger: Ledger) -> None:
+    def __init__(self, model: str, layout: KVCacheLayout, allocator: SlotAllocator) -> None:
         self._model = model
         self._layout = layout
-        self._ledger = ledger
+        self._allocator = allocator
 
     def leased(self, lease: Lease) -> list[Slot]:
         if lease.cross is None:
             return []
         slots = [self._cross(lease.cross)]
-        slots += [Slot(kind="self", index=i, bytes=self._layout.self_bytes) for i in lease.selves]
+        slots += [
+            Slot(kind="self", index=i, bytes=self._layout.self_bytes) for i in lease.self_slots
+        ]
         for slot in slots:
             slot.model, slot.request_id, slot.state = self._model, lease.request_id, _state(lease)
             slot.age_seconds = time.monotonic() - lease.since
@@ -31,13 +33,13 @@ class Reports:
         return slot
 
     def cross_counts(self) -> SlotCounts:
-        leases = self._ledger.granted.values()
+        leases = self._allocator.granted.values()
         leased = {lease.cross for lease in leases if not lease.stale}
         quarantined = {lease.cross for lease in leases} - leased
-        total, cached = self._layout.cross_slots, len(self._ledger.cached())
+        total, cached = self._layout.cross_slots, len(self._allocator.cached())
         return SlotCounts(
             total=total,
-            free=total - cached - sum(cross.users > 0 for cross in self._ledger.cross),
+            free=total - cached - sum(cross.users > 0 for cross in self._allocator.cross),
             leased=len(leased),
             cached=cached,
             quarantined=len(quarantined),
@@ -45,10 +47,10 @@ class Reports:
         )
 
     def self_counts(self) -> SlotCounts:
-        leases = self._ledger.granted.values()
+        leases = self._allocator.granted.values()
         return SlotCounts(
             total=self._layout.self_slots,
-            free=len(self._ledger.free_selves),
+            free=len(self._allocator.free_self_slots),
             leased=sum(lease.sequences for lease in leases if not lease.stale),
             quarantined=sum(lease.sequences for lease in leases if lease.stale),
             bytes_each=self._layout.self_bytes,

@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Coroutine
 import grpc
 
 from cache_daemon.allocator import Lease as Held
-from cache_daemon.allocator import Ledger
-from cache_daemon.kv_cache import Layout, SharedPool
+from cache_daemon.allocator import SlotAllocator
+from cache_daemon.kv_cache import KVCacheLayout, SharedKVCache
 from cache_daemon.memory import free_memory, plan_memory
 from cache_daemon.reports import Reports
 from cache_daemon.sessions import Session, is_encoding
@@ -49,15 +49,15 @@ def _allocate(config: ReplicaConfig) -> "CacheService":
 
 
 class CacheService(cache_pb2_grpc.CacheServicer):
-    def __init__(self, config: ReplicaConfig, layout: Layout, runtime: Runtime) -> None:
+    def __init__(self, config: ReplicaConfig, layout: KVCacheLayout, runtime: Runtime) -> None:
         self._runtime = runtime
         self._work_seconds = config.work_seconds
         self._epoch = secrets.token_hex(6)
-        self._shared = SharedPool(layout, runtime.device, self._epoch)
-        self._shared.pool.leave_mark("daemon", self._epoch)
+        self._shared = SharedKVCache(layout, runtime.device, self._epoch)
+        self._shared.kv_cache.leave_mark("daemon", self._epoch)
         runtime.synchronize()
-        self._ledger = Ledger(layout.cross_slots, layout.self_slots)
-        self._reports = Reports(config.name, layout, self._ledger)
+        self._allocator = SlotAllocator(layout.cross_slots, layout.self_slots)
+        self._reports = Reports(config.name, layout, self._allocator)
         self._changed: dict[Held, asyncio.Event] = {}
         self._sessions: set[Session] = set()
         self._marked: set[str] = set()
@@ -76,7 +76,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
         self, request: cache_pb2.LeaseRequest, context: Context
     ) -> AsyncIterator[cache_pb2.Granted]:
         try:
-            lease = self._ledger.request(
+            lease = self._allocator.request(
                 request.request_id, request.sequences, request.media_key, request.urgent
             )
         except ValueError as error:
@@ -117,9 +117,11 @@ class CacheService(cache_pb2_grpc.CacheServicer):
     async def ListSlots(
         self, request: admin_pb2.ListSlotsRequest, context: Context
     ) -> admin_pb2.ListSlotsResponse:
-        slots = [s for lease in self._ledger.granted.values() for s in self._reports.leased(lease)]
+        slots = [
+            s for lease in self._allocator.granted.values() for s in self._reports.leased(lease)
+        ]
         if request.include_cached:
-            slots += map(self._reports.cached, self._ledger.cached())
+            slots += map(self._reports.cached, self._allocator.cached())
         return admin_pb2.ListSlotsResponse(slots=slots)
 
     async def Evict(
@@ -136,7 +138,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
             if slot.kind == "self" or slot.index not in kept
         }
         by_age = request.HasField("cached_older_than_seconds")
-        for cross in self._ledger.cached():
+        for cross in self._allocator.cached():
             slot = self._reports.cached(cross)
             old = by_age and slot.age_seconds >= request.cached_older_than_seconds
             if old or cross.request_id in wanted:
@@ -161,7 +163,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
             precision=self._runtime.precision,
             cross_slots=self._reports.cross_counts(),
             self_slots=self._reports.self_counts(),
-            queued_windows=len(self._ledger.waiting),
+            queued_windows=len(self._allocator.waiting),
             leases=self._counts["leases"],
             reuse_hits=self._counts["reuse_hits"],
             evictions=self._counts["evictions"],
@@ -170,7 +172,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
         )
 
     def _grant(self) -> None:
-        for lease in self._ledger.grant():
+        for lease in self._allocator.grant():
             assert lease.cross
             self._counts.update(leases=1, reuse_hits=1 if lease.cross.content else 0)
             self._changed[lease].set()
@@ -178,7 +180,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
     def _evict(self, leases: list[Held]) -> None:
         for lease in leases:
             self._counts.update(evictions=1, stale_writes=lease.writers.total())
-            self._ledger.evict(lease)
+            self._allocator.evict(lease)
         for lease in leases:
             self._release(lease)
 
@@ -186,7 +188,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
         if (changed := self._changed.pop(lease, None)) is None:
             return
         changed.set()
-        self._ledger.release(lease)
+        self._allocator.release(lease)
         for session in self._sessions & lease.writers.keys():
             session.send(DaemonMessage(revoked=lease.generation))
             asyncio.get_running_loop().call_later(
@@ -205,7 +207,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
         finally:
             self._sessions.discard(session)
             session.outbox.put_nowait(None)
-            if any(session in lease.writers for lease in self._ledger.granted.values()):
+            if any(session in lease.writers for lease in self._allocator.granted.values()):
                 self._watch(self._remove(session, "its connection broke while it held slots"))
 
     def _handle(self, session: Session, message: WriterMessage) -> None:
@@ -214,7 +216,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
                 session.send(self._attach(session, message.attach))
                 self._announce_encoding()
             case "detach":
-                self._ledger.detach(message.detach.generation, session, message.detach.content)
+                self._allocator.detach(message.detach.generation, session, message.detach.content)
                 self._announce_encoding()
                 self._grant()
             case "marked":
@@ -224,7 +226,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
 
     def _attach(self, session: Session, wanted: cache_pb2.LeaseId) -> DaemonMessage:
         current = wanted.epoch == self._epoch
-        lease = self._ledger.attach(wanted.generation, session) if current else None
+        lease = self._allocator.attach(wanted.generation, session) if current else None
         if lease is None:
             self._counts["stale_writes"] += 1
             reason = "it was evicted or released" if current else "it is of an earlier epoch"
@@ -232,14 +234,14 @@ class CacheService(cache_pb2_grpc.CacheServicer):
         assert lease.cross
         attached = cache_pb2.Attached(
             cross_slot=lease.cross.index,
-            self_slots=lease.selves,
+            self_slots=lease.self_slots,
             content=cache_pb2.Content.ValueType(lease.cross.content),
             urgent=lease.urgent,
         )
         return DaemonMessage(attached=attached)
 
     def _announce_encoding(self) -> None:
-        encoding = any(map(is_encoding, self._ledger.granted.values()))
+        encoding = any(map(is_encoding, self._allocator.granted.values()))
         if encoding != self._encoding:
             self._encoding = encoding
             for session in self._sessions:
@@ -248,7 +250,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
 
     async def _remove(self, session: Session, reason: str) -> None:
         await session.kill(reason)
-        self._ledger.bury(session)
+        self._allocator.release_dead_writer(session)
         self._announce_encoding()
         self._grant()
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import grpc
 
-from cache_daemon.kv_cache import Pool, map_pool
+from cache_daemon.kv_cache import KVCache, map_kv_cache
 from model_runtime.config import StartupError
 from model_runtime.devices import Runtime
 from slotstream_protos.internal import cache_pb2, cache_pb2_grpc
@@ -38,8 +38,8 @@ class Attachment:
     revoked: bool = False
 
 
-class Writer:
-    pool: Pool
+class CacheWriter:
+    kv_cache: KVCache
 
     def __init__(self, role: str, runtime: Runtime, address: str, token: str) -> None:
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -60,13 +60,13 @@ class Writer:
     async def connect(cls, role: str, runtime: Runtime, address: str, token: str) -> Self:
         writer = cls(role, runtime, address, token)
         try:
-            await writer._map_pool()
+            await writer._map_kv_cache()
         except BaseException:
             await writer.close()
             raise
         return writer
 
-    async def _map_pool(self) -> None:
+    async def _map_kv_cache(self) -> None:
         uuid = await asyncio.to_thread(self._runtime.uuid)
         hello = cache_pb2.Hello(role=self._role, pid=os.getpid(), device_uuid=uuid)
         try:
@@ -76,12 +76,12 @@ class Writer:
             raise StartupError(f"the cache daemon refused: {error.details()}") from error
         assert isinstance(answer, DaemonMessage)
         self._epoch = answer.welcome.epoch
-        self.pool = await asyncio.to_thread(map_pool, answer.welcome.pool, self._epoch)
+        self.kv_cache = await asyncio.to_thread(map_kv_cache, answer.welcome.pool, self._epoch)
         self._check_mark("daemon")
         self._tasks = [asyncio.create_task(self._send()), asyncio.create_task(self._receive())]
 
     def leave_mark(self) -> None:
-        self.pool.leave_mark(self._role, self._epoch)
+        self.kv_cache.leave_mark(self._role, self._epoch)
         self._runtime.synchronize()
         self._outbox.put_nowait(WriterMessage(marked=True))
 
@@ -134,7 +134,7 @@ class Writer:
         await self._channel.close()
 
     def _check_mark(self, owner: str) -> None:
-        if not self.pool.has_mark(owner, self._epoch):
+        if not self.kv_cache.has_mark(owner, self._epoch):
             raise StartupError(
                 f"the pool is not shared: the {self._role} cannot read what the {owner} wrote"
             )

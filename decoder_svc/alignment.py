@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from decoder_svc.jobs import AlignJob
-from decoder_svc.scheduler import Extend
-from decoder_svc.step import Decoder, extend
+from decoder_svc.scheduler import PrefillChunk
+from decoder_svc.step import StepState, extend
 
 _MEDIAN_WIDTH = 7
 
@@ -23,7 +23,7 @@ class Attended:
     probabilities: list[float]  # of the tokens that follow them
 
 
-def watch_chunk(decoder: Decoder, job: AlignJob, chunk: Extend) -> Attended:
+def watch_chunk(decoder: StepState, job: AlignJob, chunk: PrefillChunk) -> Attended:
     spec = decoder.model.spec
     skip = max(job.first_output - chunk.start, 0)
     weights: list[Tensor] = []
@@ -35,7 +35,7 @@ def watch_chunk(decoder: Decoder, job: AlignJob, chunk: Extend) -> Attended:
 
     hidden = extend(decoder, chunk.tokens, chunk.start, chunk.self_slot, chunk.cross_slot, watch)
     following = job.prompt[chunk.start + skip + 1 : chunk.start + len(chunk.tokens) + 1]
-    logits = decoder.model.logits(hidden[skip : skip + len(following)])[:, : spec.stop_token]
+    logits = decoder.model.logits(hidden[skip : skip + len(following)])[:, : spec.eos_token_id]
     targets = torch.tensor(following, dtype=torch.int64, device=logits.device)
     probabilities = logits.softmax(dim=1).gather(1, targets[:, None])[:, 0]
     return Attended(torch.cat(weights).cpu(), probabilities.tolist())

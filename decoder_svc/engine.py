@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from decoder_svc.jobs import DecodeJob, Job
-from decoder_svc.runner import Runner
+from decoder_svc.runner import ModelRunner
 from decoder_svc.scheduler import Scheduler
 from model_runtime.tasks import Activity
 
@@ -22,34 +22,34 @@ _LEAST_PATIENCE, _MOST_PATIENCE = 0.2, 0.6
 
 
 @dataclass(frozen=True)
-class Report:
+class EngineOutput:
     job: Job
     tokens: tuple[int, ...] = ()  # new since the last report
     logprobs: tuple[float, ...] = ()
     last: bool = False  # Nothing that was launched can write to the job's slots any more.
 
 
-class Engine:
-    def __init__(self, runner: Runner, deliver: Callable[[list[Report]], None]) -> None:
+class DecodeEngine:
+    def __init__(self, runner: ModelRunner, deliver: Callable[[list[EngineOutput]], None]) -> None:
         """`deliver` is called on the engine's thread, and must not block."""
         self.runner = runner
-        self.scheduler = Scheduler(runner.decoder.pool.scratch_self)
+        self.scheduler = Scheduler(runner.decoder.kv_cache.scratch_self)
         self.activity = Activity()
         self.steps = 0
         self.rows = 0
         self._deliver = deliver
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None only wakes it.
-        self._giving_way = False
+        self._encoder_busy = False
         self._stopped = False
         self._reported: dict[DecodeJob, tuple[int, float]] = {}  # tokens so far, and when
 
     def submit(self, job: Job) -> None:
         self._inbox.put(job)
 
-    def give_way(self, giving: bool) -> None:
+    def set_encoder_busy(self, busy: bool) -> None:
         """While the encoder wants the same cores, steps are few, and so have many rows."""
-        self._giving_way = giving
-        if not giving:
+        self._encoder_busy = busy
+        if not busy:
             self._inbox.put(None)
 
     def stop(self) -> None:
@@ -61,20 +61,20 @@ class Engine:
             self._take_jobs()
             if not self.scheduler.idle:
                 with self.activity:
-                    self.turn()
+                    self.step()
 
-    def turn(self) -> None:
+    def step(self) -> None:
         ended = self.scheduler.take_ended()  # Stale rows are dropped here, before launch.
-        turn = self.scheduler.plan()
-        self.runner.launch(turn)
+        batch = self.scheduler.schedule()
+        self.runner.launch(batch)
         self._report(ended)  # While a GPU runs the step.
-        self.scheduler.advance(turn, self.runner.collect())
-        self.steps += bool(turn.rows)
-        self.rows += len(turn.rows)
+        self.scheduler.update(batch, self.runner.collect())
+        self.steps += bool(batch.rows)
+        self.rows += len(batch.rows)
 
     def _take_jobs(self) -> None:
         patience = 0.0
-        if self._giving_way and not self.scheduler.pressed:
+        if self._encoder_busy and not self.scheduler.has_urgent_work:
             self._report(self.scheduler.take_ended())
             wanted = _PATIENCE_TURNS * self.activity.last_seconds
             patience = min(max(wanted, _LEAST_PATIENCE), _MOST_PATIENCE)
@@ -91,17 +91,19 @@ class Engine:
             sent, when = self._reported.get(job, (0, 0.0))
             if now - when >= _REPORT_SECONDS and (settled := job.search.settled()) > sent:
                 best = job.search.live[0]
-                reports.append(Report(job, best.tokens[sent:settled], best.logprobs[sent:settled]))
+                reports.append(
+                    EngineOutput(job, best.tokens[sent:settled], best.logprobs[sent:settled])
+                )
                 self._reported[job] = settled, now
         reports += map(self._last_report, ended)
         if reports:
             self._deliver(reports)
 
-    def _last_report(self, job: Job) -> Report:
+    def _last_report(self, job: Job) -> EngineOutput:
         if isinstance(job, DecodeJob):
             sent, _ = self._reported.pop(job, (0, 0.0))
             if result := job.search.result:
-                stopped = result.tokens[-1] == self.runner.decoder.model.spec.stop_token
+                stopped = result.tokens[-1] == self.runner.decoder.model.spec.eos_token_id
                 new = slice(sent, len(result.tokens) - stopped)
-                return Report(job, result.tokens[new], result.logprobs[new], last=True)
-        return Report(job, last=True)
+                return EngineOutput(job, result.tokens[new], result.logprobs[new], last=True)
+        return EngineOutput(job, last=True)

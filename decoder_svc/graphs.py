@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decoder_svc.rows import BEST, OUTPUT_WIDTH, Outcome, Row, plain_row, write_rows
-from decoder_svc.step import Decoder, step
+from decoder_svc.rows import BEST, OUTPUT_WIDTH, Row, SamplerOutput, plain_row, write_rows
+from decoder_svc.step import StepState, step
 from model_runtime.native import cache_folder
 
-Step = Callable[[Decoder, Tensor], Tensor]
+Step = Callable[[StepState, Tensor], Tensor]
 
 _INDUCTOR = {
     # More would mean a pool of processes, which stays and holds memory.
@@ -38,7 +38,7 @@ class CompiledStep:
             step, backend=self._compile, fullgraph=True, dynamic=False, options=options
         )
 
-    def __call__(self, decoder: Decoder, inputs: Tensor) -> Tensor:
+    def __call__(self, decoder: StepState, inputs: Tensor) -> Tensor:
         if not self.compilations:
             torch._dynamo.maybe_mark_dynamic(inputs, 1)
         return self._step(decoder, inputs)
@@ -80,8 +80,8 @@ class CudaCapture:
 
 
 class _Bucket:
-    def __init__(self, decoder: Decoder, step: Step, size: int) -> None:
-        device = decoder.pool.selves.device
+    def __init__(self, decoder: StepState, step: Step, size: int) -> None:
+        device = decoder.kv_cache.self_kv.device
         pinned = device.type == "cuda"
         staged = torch.zeros((len(Row._fields), size), dtype=torch.int64, pin_memory=pinned)
         results = torch.zeros((size, OUTPUT_WIDTH), pin_memory=pinned)
@@ -97,15 +97,15 @@ class _Bucket:
         self.results = results.numpy()
 
 
-class Buckets:
+class GraphRunner:
     """Runs steps. `launch` does not wait for a GPU; `collect` does."""
 
     def __init__(
-        self, decoder: Decoder, step: Step, sizes: Sequence[int], capture: Capture | None = None
+        self, decoder: StepState, step: Step, sizes: Sequence[int], capture: Capture | None = None
     ) -> None:
-        self._on_gpu = decoder.pool.selves.is_cuda
+        self._on_gpu = decoder.kv_cache.self_kv.is_cuda
         self._sizes = sizes
-        self._spare = plain_row(0, 0, decoder.pool.scratch_self, decoder.pool.scratch_cross)
+        self._spare = plain_row(0, 0, decoder.kv_cache.scratch_self, decoder.kv_cache.scratch_cross)
         self._buckets = [_Bucket(decoder, step, size) for size in sizes]
         self._launched: tuple[_Bucket, Sequence[Row[float]]] = self._buckets[0], ()
         # Largest first, so that the smaller graphs fit in the memory that it leaves. Without
@@ -124,16 +124,16 @@ class Buckets:
         bucket.launch()
         self._launched = bucket, rows
 
-    def collect(self) -> list[Outcome]:
+    def collect(self) -> list[SamplerOutput]:
         """Returns when all that this thread has launched is done."""
         if self._on_gpu:
             torch.cuda.current_stream().synchronize()
         (bucket, rows), self._launched = self._launched, (self._buckets[0], ())
-        outcomes = []
+        outputs = []
         for i, (token, logprob, probe) in enumerate(bucket.results[: len(rows), :3].tolist()):
             best = []
             if rows[i].in_beam:
                 tokens, logprobs = bucket.results[i, 3:].reshape(2, BEST).tolist()
                 best = list(zip(map(int, tokens), logprobs, strict=True))
-            outcomes.append(Outcome(int(token), logprob, probe, best))
-        return outcomes
+            outputs.append(SamplerOutput(int(token), logprob, probe, best))
+        return outputs

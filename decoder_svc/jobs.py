@@ -17,7 +17,7 @@ from model_runtime.config import (
 
 
 @dataclass(frozen=True)
-class Options:
+class SamplingParams:
     max_new_tokens: int | None = None
     min_new_tokens: int = 0
     num_beams: int = 1
@@ -59,11 +59,11 @@ class Options:
                 raise ValueError(message)
 
     @property
-    def has_bans(self) -> bool:
+    def suppresses_tokens(self) -> bool:
         return bool(self.allowed_tokens or self.suppressed)
 
 
-class Hold(Protocol):
+class LeasedSlots(Protocol):
     """A lease's slots, for as long as this decoder is attached to it."""
 
     generation: int
@@ -81,7 +81,7 @@ class Probe:
 
 @dataclass(eq=False)
 class Job:
-    hold: Hold
+    lease: LeasedSlots
     prompt: Sequence[int]
     slots: tuple[int, ...]  # The prompt is computed in the first.
     # Positions from this one on must be run, even if a slot holds them, for what they output.
@@ -107,74 +107,76 @@ class DecodeJob(Job):
     def __init__(
         self,
         spec: ModelSpec,
-        hold: Hold,
+        lease: LeasedSlots,
         prompt: Sequence[int],
-        options: Options,
+        params: SamplingParams,
         first_sequence: int = 0,
         probe: Probe | None = None,
     ) -> None:
-        slots = hold.self_slots[first_sequence : first_sequence + options.num_beams]
-        if first_sequence < 0 or len(slots) < options.num_beams:
-            raise ValueError(f"the lease has only {len(hold.self_slots)} self slots")
-        if not 0 < len(prompt) < spec.max_tokens:
-            raise ValueError(f"a prompt has 1 to {spec.max_tokens - 1} tokens")
+        slots = lease.self_slots[first_sequence : first_sequence + params.num_beams]
+        if first_sequence < 0 or len(slots) < params.num_beams:
+            raise ValueError(f"the lease has only {len(lease.self_slots)} self slots")
+        if not 0 < len(prompt) < spec.max_target_positions:
+            raise ValueError(f"a prompt has 1 to {spec.max_target_positions - 1} tokens")
         if probe and not max(len(prompt) - PROMPT_ROWS, 0) <= probe.position < len(prompt):
             raise ValueError(f"a probe is at one of the prompt's last {PROMPT_ROWS} positions")
-        if options.timestamps and not spec.timestamps:
+        if params.timestamps and not spec.timestamps:
             raise ValueError("this model has no timestamps")
-        banned = [token for phrase in options.suppressed for token in phrase]
-        _check_tokens([*prompt, *options.allowed_tokens, *banned], spec.vocab)
-        _check_tokens([probe.token] if probe else [], spec.vocab)
-        super().__init__(hold, prompt, slots, first_output=len(prompt) - 1)
-        self.options = options
+        banned = [token for phrase in params.suppressed for token in phrase]
+        _check_tokens([*prompt, *params.allowed_tokens, *banned], spec.vocab_size)
+        _check_tokens([probe.token] if probe else [], spec.vocab_size)
+        super().__init__(lease, prompt, slots, first_output=len(prompt) - 1)
+        self.params = params
         self.probe = probe
         self.probe_probability: float | None = None
         self.forks: list[tuple[int, int]] = []  # to be made before its next rows
-        room = spec.max_tokens - len(prompt)
-        limit = min(options.max_new_tokens or room, room)
+        room = spec.max_target_positions - len(prompt)
+        limit = min(params.max_new_tokens or room, room)
         self.search = (
-            BeamSearch(slots, spec.stop_token, limit, options.length_penalty)
-            if options.num_beams > 1
-            else SingleSearch(slots[0], spec.stop_token, limit)
+            BeamSearch(slots, spec.eos_token_id, limit, params.length_penalty)
+            if params.num_beams > 1
+            else SingleSearch(slots[0], spec.eos_token_id, limit)
         )
 
     @property
     def generating(self) -> bool:
         return bool(self.search.result or self.search.live[0].tokens)
 
-    def row(self, token: int, position: int, slot: int, default_bans: int) -> Row[float]:
-        options = self.options
+    def row(self, token: int, position: int, slot: int, default_suppression: int) -> Row[float]:
+        params = self.params
         return Row(
             token=token,
             position=position,
             self_slot=slot,
-            cross_slot=self.hold.cross_slot,
-            bans=self.slots[0] if options.has_bans else default_bans,
+            cross_slot=self.lease.cross_slot,
+            suppression=self.slots[0] if params.suppresses_tokens else default_suppression,
             prompt_length=len(self.prompt),
             probe_token=self.probe.token if self.probe else 0,
-            min_new_tokens=options.min_new_tokens,
-            timestamps=options.timestamps,
-            in_beam=options.num_beams > 1,
-            no_repeat_ngram_size=options.no_repeat_ngram_size,
-            top_k=options.top_k,
-            seed=(options.seed ^ options.seed >> 32) & 0xFFFFFFFF,
-            repetition_penalty=options.repetition_penalty,
-            temperature=options.temperature,
-            top_p=options.top_p,
+            min_new_tokens=params.min_new_tokens,
+            timestamps=params.timestamps,
+            in_beam=params.num_beams > 1,
+            no_repeat_ngram_size=params.no_repeat_ngram_size,
+            top_k=params.top_k,
+            seed=(params.seed ^ params.seed >> 32) & 0xFFFFFFFF,
+            repetition_penalty=params.repetition_penalty,
+            temperature=params.temperature,
+            top_p=params.top_p,
         )
 
 
 def align_job(
-    spec: ModelSpec, hold: Hold, prompt: Sequence[int], text: Sequence[int], frames: int
+    spec: ModelSpec, lease: LeasedSlots, prompt: Sequence[int], text: Sequence[int], frames: int
 ) -> AlignJob:
     if not spec.alignment_heads:
         raise ValueError("this model cannot align words")
-    if not prompt or not text or len(prompt) + len(text) > spec.max_tokens:
-        raise ValueError(f"alignment needs a prompt and text, of {spec.max_tokens} tokens at most")
-    _check_tokens(prompt, spec.vocab)
-    _check_tokens(text, spec.stop_token)
-    frames = min(max(frames, 1), spec.window_positions)
-    return AlignJob(hold, [*prompt, *text], hold.self_slots[:1], len(prompt) - 1, frames=frames)
+    if not prompt or not text or len(prompt) + len(text) > spec.max_target_positions:
+        raise ValueError(
+            f"alignment needs a prompt and text, of {spec.max_target_positions} tokens at most"
+        )
+    _check_tokens(prompt, spec.vocab_size)
+    _check_tokens(text, spec.eos_token_id)
+    frames = min(max(frames, 1), spec.max_source_positions)
+    return AlignJob(lease, [*prompt, *text], lease.self_slots[:1], len(prompt) - 1, frames=frames)
 
 
 def _check_tokens(tokens: Sequence[int], end: int) -> None:

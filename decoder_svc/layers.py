@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model_runtime.config import ModelSpec
-from model_runtime.layers import Linear, Norm, make_linear
+from model_runtime.layers import LayerNorm, Linear, make_linear
 from model_runtime.weights import Weights
 
 # Logits come in whole blocks of this many, with at least one beyond the vocabulary.
@@ -23,7 +23,7 @@ AttendCross = Callable[[int, Tensor], Tensor]
 class Sublayer:
     """Two linear layers around attention or GELU, with their norm and residual."""
 
-    norm: Norm
+    norm: LayerNorm
     norm_first: bool
     first: Linear
     second: Linear
@@ -46,21 +46,21 @@ class DecoderLayer:
 @dataclass(frozen=True)
 class DecoderModel:
     spec: ModelSpec
-    token_table: Tensor
-    position_table: Tensor
-    embedding_norm: Norm | None
+    embed_tokens: Tensor
+    embed_positions: Tensor
+    embedding_norm: LayerNorm | None
     layers: Sequence[DecoderLayer]
     head_transform: Linear | None
-    head_norm: Norm
+    head_norm: LayerNorm
     head: Linear
 
     def hidden(
         self, tokens: Tensor, positions: Tensor, attend_self: AttendSelf, attend_cross: AttendCross
     ) -> Tensor:
         """[rows] -> [rows, width]."""
-        heads = (self.spec.decoder.heads, self.spec.decoder.head_dim)
-        x = F.embedding(positions, self.position_table)
-        x = x + F.embedding(tokens, self.token_table).to(x.dtype)
+        heads = (self.spec.decoder.num_heads, self.spec.decoder.head_dim)
+        x = F.embedding(positions, self.embed_positions)
+        x = x + F.embedding(tokens, self.embed_tokens).to(x.dtype)
         x = self.embedding_norm(x) if self.embedding_norm else x
         for i, layer in enumerate(self.layers):
             qkv = layer.self_attention.enter(x).unflatten(1, (3, *heads))
@@ -77,7 +77,7 @@ class DecoderModel:
 
 
 def padded_vocab(spec: ModelSpec) -> int:
-    return (spec.vocab // VOCAB_BLOCK + 1) * VOCAB_BLOCK
+    return (spec.vocab_size // VOCAB_BLOCK + 1) * VOCAB_BLOCK
 
 
 def make_head(spec: ModelSpec, weights: Weights, weight: Tensor, bias: Tensor) -> Linear:

@@ -26,7 +26,7 @@ class Row(NamedTuple, Generic[T]):
     self_slot: T
     cross_slot: T
     # The rest is the same for all rows of a job.
-    bans: T  # which of the tables' sets of bans applies
+    suppression: T  # which of LogitsProcessorState's sets of suppressed tokens applies
     prompt_length: T
     probe_token: T
     min_new_tokens: T
@@ -56,7 +56,7 @@ def plain_row(token: int, position: int, self_slot: int, cross_slot: int) -> Row
     return Row(token, position, self_slot, cross_slot, self_slot, 1, 0, 0, 0, 0, 0, 1, 0, 1, 0, 1)
 
 
-class Outcome(NamedTuple):
+class SamplerOutput(NamedTuple):
     token: int  # the likeliest, or the sampled one
     logprob: float
     probe_probability: float

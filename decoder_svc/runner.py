@@ -4,25 +4,25 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
-from cache_daemon.kv_cache import Pool
+from cache_daemon.kv_cache import KVCache
 from decoder_svc import selftest
 from decoder_svc.alignment import watch_chunk
 from decoder_svc.attention import REFERENCE, Attention, cpu_attention, triton_attention
 from decoder_svc.graphs import (
-    Buckets,
     Capture,
     CompiledStep,
     CudaCapture,
+    GraphRunner,
     Step,
     bucket_sizes,
     keep_compiled_code,
 )
 from decoder_svc.jobs import AlignJob
 from decoder_svc.layers import DecoderModel
-from decoder_svc.rows import Outcome
-from decoder_svc.sampling.logits_processors import Tables
-from decoder_svc.scheduler import Turn
-from decoder_svc.step import Decoder, extend, fork, step
+from decoder_svc.rows import SamplerOutput
+from decoder_svc.sampling.logits_processors import LogitsProcessorState
+from decoder_svc.scheduler import ScheduledBatch
+from decoder_svc.step import StepState, extend, fork, step
 from model_runtime import native
 from model_runtime.config import PROMPT_ROWS
 from model_runtime.devices import Runtime
@@ -30,48 +30,54 @@ from model_runtime.devices import Runtime
 log = logging.getLogger(__name__)
 
 
-class Runner:
+class ModelRunner:
     """Starts on the reference path. Each `use_` method tries something faster, and if that fails
     keeps what it had and says so in `warnings`."""
 
-    def __init__(self, model: DecoderModel, pool: Pool, attention: Attention = REFERENCE) -> None:
-        tables = Tables.create(model.spec, pool.selves.shape[2], pool.selves.device)
-        self.decoder = Decoder(model, pool, tables, attention)
+    def __init__(
+        self, model: DecoderModel, kv_cache: KVCache, attention: Attention = REFERENCE
+    ) -> None:
+        processors = LogitsProcessorState.create(
+            model.spec, kv_cache.self_kv.shape[2], kv_cache.self_kv.device
+        )
+        self.decoder = StepState(model, kv_cache, processors, attention)
         self.mode = "eager"
         self.warnings: list[str] = []
-        self._max_rows = pool.scratch_self + PROMPT_ROWS
+        self._max_rows = kv_cache.scratch_self + PROMPT_ROWS
         self._step: Step = step
         self._compiled: CompiledStep | None = None
         self._warm_compilations = 0
-        self._buckets = self._unpadded(self.decoder, step)
+        self._graphs = self._unpadded(self.decoder, step)
 
     @property
     def recompilations(self) -> int:
         return self._compiled.compilations - self._warm_compilations if self._compiled else 0
 
-    def launch(self, turn: Turn) -> None:
+    def launch(self, batch: ScheduledBatch) -> None:
         decoder = self.decoder
-        for job in turn.new_bans:
-            options = job.options
-            decoder.tables.set_bans(job.slots[0], options.allowed_tokens, options.suppressed)
-        for source, target, length in turn.forks:
+        for job in batch.new_suppressions:
+            params = job.params
+            decoder.processors.set_suppressed(
+                job.slots[0], params.allowed_tokens, params.suppressed
+            )
+        for source, target, length in batch.forks:
             fork(decoder, source, target, length)
-        match turn.extend:
+        match batch.extend:
             case AlignJob() as aligning, chunk:
                 aligning.chunks.append(watch_chunk(decoder, aligning, chunk))
             case _, chunk:
                 extend(decoder, *chunk)
-        if turn.rows:
-            self._buckets.launch(turn.rows)
+        if batch.rows:
+            self._graphs.launch(batch.rows)
 
-    def collect(self) -> list[Outcome]:
-        return self._buckets.collect()
+    def collect(self) -> list[SamplerOutput]:
+        return self._graphs.collect()
 
     def use_kernel(self, make: Callable[[], Attention]) -> None:
         try:
             decoder = dataclasses.replace(self.decoder, attention=make())
             selftest.check_attention(decoder.attention, decoder)
-            self._buckets, self.decoder = self._unpadded(decoder, step), decoder
+            self._graphs, self.decoder = self._unpadded(decoder, step), decoder
         except Exception as error:
             self._warn("the attention kernel failed its self-test, so the reference runs", error)
 
@@ -79,29 +85,29 @@ class Runner:
         try:
             compiled = CompiledStep()
             buckets = self._unpadded(self.decoder, compiled)
-            selftest.check_steps(buckets, self._buckets, self.decoder, [1, 3])
+            selftest.check_steps(buckets, self._graphs, self.decoder, [1, 3])
         except Exception as error:
             self._warn("the step did not compile, so it runs uncompiled", error)
             return
-        self._buckets, self._step, self.mode = buckets, compiled, "compiled"
+        self._graphs, self._step, self.mode = buckets, compiled, "compiled"
         self._compiled, self._warm_compilations = compiled, compiled.compilations
 
     def use_graphs(self, capture: Capture) -> None:
         try:
             sizes = bucket_sizes(self._max_rows)
-            buckets = Buckets(self.decoder, self._step, sizes, capture)
+            buckets = GraphRunner(self.decoder, self._step, sizes, capture)
             counts = [smaller + 1 for smaller in [0, *sizes[:-1]]]  # Every graph, with spare rows.
             eager = self._unpadded(self.decoder, step)
             selftest.check_steps(buckets, eager, self.decoder, counts)
         except Exception as error:
             self._warn("graph capture failed its self-test, so steps are not captured", error)
             return
-        self._buckets, self.mode = buckets, "cuda-graphs"
+        self._graphs, self.mode = buckets, "cuda-graphs"
         self._warm_compilations += self.recompilations
 
-    def _unpadded(self, decoder: Decoder, function: Step) -> Buckets:
+    def _unpadded(self, decoder: StepState, function: Step) -> GraphRunner:
         # Without graphs a spare row is pure cost, so every size is a bucket.
-        return Buckets(decoder, function, range(1, self._max_rows + 1))
+        return GraphRunner(decoder, function, range(1, self._max_rows + 1))
 
     def _warn(self, problem: str, error: Exception) -> None:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
@@ -110,14 +116,16 @@ class Runner:
         log.debug("In full:", exc_info=error)
 
 
-def start_runner(model: DecoderModel, pool: Pool, runtime: Runtime, compile: bool) -> Runner:
+def start_runner(
+    model: DecoderModel, kv_cache: KVCache, runtime: Runtime, compile: bool
+) -> ModelRunner:
     """Returns once it is warm."""
     keep_compiled_code()
     if runtime.is_cuda:
-        runner = Runner(model, pool)
+        runner = ModelRunner(model, kv_cache)
         runner.use_kernel(triton_attention)
     else:
-        runner = Runner(model, pool, cpu_attention(runtime, model.spec.decoder.head_dim))
+        runner = ModelRunner(model, kv_cache, cpu_attention(runtime, model.spec.decoder.head_dim))
         if runtime.precision == "int8" and native.compiler() and not native.load():
             runner.warnings.append("the CPU kernels did not build, so slower ones run")
     if not compile:

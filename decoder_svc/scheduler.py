@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from decoder_svc.jobs import AlignJob, DecodeJob, Job, Probe
-from decoder_svc.rows import EXTEND_TOKENS, Outcome, Row
+from decoder_svc.rows import EXTEND_TOKENS, Row, SamplerOutput
 from decoder_svc.sampling.beam_search import common_length
 from model_runtime.config import PROMPT_ROWS
 
@@ -22,7 +22,7 @@ class Fork(NamedTuple):
     length: int
 
 
-class Extend(NamedTuple):
+class PrefillChunk(NamedTuple):
     tokens: Sequence[int]
     start: int
     self_slot: int
@@ -30,12 +30,12 @@ class Extend(NamedTuple):
 
 
 @dataclass
-class Turn:
+class ScheduledBatch:
     """Run in this order."""
 
-    new_bans: list[DecodeJob] = field(default_factory=list)
+    new_suppressions: list[DecodeJob] = field(default_factory=list)
     forks: list[Fork] = field(default_factory=list)
-    extend: tuple[Job, Extend] | None = None
+    extend: tuple[Job, PrefillChunk] | None = None
     rows: list[Row[float]] = field(default_factory=list)
     owners: list[tuple[DecodeJob, slice]] = field(default_factory=list)  # of the rows
 
@@ -67,10 +67,10 @@ class Scheduler:
         return not self._waiting and not self._running
 
     @property
-    def pressed(self) -> bool:
+    def has_urgent_work(self) -> bool:
         """Whether some job is urgent, or has yet to give its first token."""
         jobs = self._waiting + self._running
-        return any(job.hold.urgent or not _generating(job) for job in jobs)
+        return any(job.lease.urgent or not _generating(job) for job in jobs)
 
     def add(self, job: Job) -> None:
         self._waiting.append(job)
@@ -86,113 +86,115 @@ class Scheduler:
         ended = [
             job
             for job in self._waiting + self._running
-            if job.complete or job.error or job.cancelled or job.hold.revoked
+            if job.complete or job.error or job.cancelled or job.lease.revoked
         ]
         for job in ended:
             (self._running if job in self._running else self._waiting).remove(job)
         return ended
 
-    def plan(self) -> Turn:
-        turn = Turn()
+    def schedule(self) -> ScheduledBatch:
+        batch = ScheduledBatch()
         for decoding in self.generating():
-            self._continue(decoding, turn)
+            self._schedule_decode(decoding, batch)
         for job in list(self._waiting):
             if not any(self._holds_up(other, job) for other in self._running):
-                self._start(job, turn)
+                self._start(job, batch)
         for job in self._running:
             if not _generating(job):
-                self._read_prompt(job, turn)
-        return turn
+                self._schedule_prefill(job, batch)
+        return batch
 
-    def advance(self, turn: Turn, outcomes: Sequence[Outcome]) -> None:
-        self.positions += len(turn.rows)
-        for row in turn.rows:
+    def update(self, batch: ScheduledBatch, outputs: Sequence[SamplerOutput]) -> None:
+        self.positions += len(batch.rows)
+        for row in batch.rows:
             self._slots[int(row.self_slot)].tokens.append(int(row.token))
-        if turn.extend:
-            job, chunk = turn.extend
+        if batch.extend:
+            job, chunk = batch.extend
             self.positions += len(chunk.tokens)
             self._slots[chunk.self_slot].tokens += chunk.tokens
             job.complete = chunk.start + len(chunk.tokens) == len(job.prompt)
-        for job, place in turn.owners:
+        for job, place in batch.owners:
             try:
-                self._advance(job, turn.rows[place], outcomes[place])
+                self._update(job, batch.rows[place], outputs[place])
             except (ValueError, ArithmeticError) as error:
                 job.error = error
 
-    def _advance(
-        self, job: DecodeJob, rows: Sequence[Row[float]], outcomes: Sequence[Outcome]
+    def _update(
+        self, job: DecodeJob, rows: Sequence[Row[float]], outputs: Sequence[SamplerOutput]
     ) -> None:
         # The probe is taken before any rule, so only the model itself can spoil it.
-        if any(math.isnan(outcome.probe_probability) for outcome in outcomes):
+        if any(math.isnan(output.probe_probability) for output in outputs):
             raise ArithmeticError("the model's numbers overflowed; serve it in bfloat16 or float32")
         if not job.generating:
             contents = self._slots[job.slots[0]]
-            for row, outcome in zip(rows, outcomes, strict=True):
+            for row, output in zip(rows, outputs, strict=True):
                 if job.probe and job.probe.position == row.position:
-                    job.probe_probability = contents.probes[job.probe] = outcome.probe_probability
+                    job.probe_probability = contents.probes[job.probe] = output.probe_probability
             if len(contents.tokens) < len(job.prompt):
                 return
-            outcomes = outcomes[-1:]
-        job.forks = job.search.advance(outcomes)
+            outputs = outputs[-1:]
+        job.forks = job.search.advance(outputs)
         job.complete = job.search.result is not None
 
     @staticmethod
     def _holds_up(running: Job, waiting: Job) -> bool:
         # A job of the same lease that is reading its prompt may be computing a shared prefix.
-        same_lease = running.hold.generation == waiting.hold.generation
+        same_lease = running.lease.generation == waiting.lease.generation
         return same_lease and (
             not _generating(running) or bool({*running.slots} & {*waiting.slots})
         )
 
-    def _start(self, job: Job, turn: Turn) -> None:
+    def _start(self, job: Job, batch: ScheduledBatch) -> None:
         self._waiting.remove(job)
         self._running.append(job)
         target = job.slots[0]
-        source = max((target, *job.hold.self_slots), key=lambda slot: self._reusable(job, slot))
+        source = max((target, *job.lease.self_slots), key=lambda slot: self._reusable(job, slot))
         length = self._reusable(job, source)
-        self._fork(source, target, length, turn)
-        self._slots[target].generation = job.hold.generation
+        self._fork(source, target, length, batch)
+        self._slots[target].generation = job.lease.generation
         self.reused_positions += length
         if isinstance(job, DecodeJob):
             if job.probe:
                 job.probe_probability = self._slots[target].probes.get(job.probe)
-            if job.options.has_bans:
-                turn.new_bans.append(job)
+            if job.params.suppresses_tokens:
+                batch.new_suppressions.append(job)
 
     def _reusable(self, job: Job, slot: int) -> int:
         contents = self._slots[slot]
-        if contents.generation != job.hold.generation:
+        if contents.generation != job.lease.generation:
             return 0
         end = _first_output(job, contents)
         return common_length(contents.tokens, job.prompt[:end])
 
-    def _fork(self, source: int, target: int, length: int, turn: Turn) -> None:
+    def _fork(self, source: int, target: int, length: int, batch: ScheduledBatch) -> None:
         if length and source != target:
-            turn.forks.append(Fork(source, target, length))
+            batch.forks.append(Fork(source, target, length))
         self._slots[target] = self._slots[source].prefix(length)
 
-    def _continue(self, job: DecodeJob, turn: Turn) -> None:
+    def _schedule_decode(self, job: DecodeJob, batch: ScheduledBatch) -> None:
         beams = job.search.live
         position = len(job.prompt) + len(beams[0].tokens) - 1
         for source, target in job.forks:
-            self._fork(source, target, position, turn)
-        self._add_rows(job, [(beam.tokens[-1], position, beam.slot) for beam in beams], turn)
+            self._fork(source, target, position, batch)
+        self._add_rows(job, [(beam.tokens[-1], position, beam.slot) for beam in beams], batch)
 
-    def _read_prompt(self, job: Job, turn: Turn) -> None:
+    def _schedule_prefill(self, job: Job, batch: ScheduledBatch) -> None:
         slot = job.slots[0]
         start = len(self._slots[slot].tokens)
         if isinstance(job, DecodeJob) and len(job.prompt) - start <= PROMPT_ROWS:
-            end = min(len(job.prompt), start + self.max_rows - len(turn.rows))
-            self._add_rows(job, [(job.prompt[i], i, slot) for i in range(start, end)], turn)
-        elif turn.extend is None:  # One chunk a turn, so that the others' tokens keep coming.
+            end = min(len(job.prompt), start + self.max_rows - len(batch.rows))
+            self._add_rows(job, [(job.prompt[i], i, slot) for i in range(start, end)], batch)
+        elif batch.extend is None:  # One chunk a turn, so that the others' tokens keep coming.
             whole = isinstance(job, AlignJob)
             end = len(job.prompt) if whole else _first_output(job, self._slots[slot])
             tokens = job.prompt[start : min(end, start + EXTEND_TOKENS)]
-            turn.extend = job, Extend(tokens, start, slot, job.hold.cross_slot)
+            batch.extend = job, PrefillChunk(tokens, start, slot, job.lease.cross_slot)
 
-    def _add_rows(self, job: DecodeJob, places: list[tuple[int, int, int]], turn: Turn) -> None:
-        turn.owners.append((job, slice(len(turn.rows), len(turn.rows) + len(places))))
-        turn.rows += (job.row(*place, self._scratch_slot) for place in places)
+    def _add_rows(
+        self, job: DecodeJob, places: list[tuple[int, int, int]], batch: ScheduledBatch
+    ) -> None:
+        batch.owners.append((job, slice(len(batch.rows), len(batch.rows) + len(places))))
+        batch.rows += (job.row(*place, self._scratch_slot) for place in places)
 
 
 def _generating(job: Job) -> bool:

@@ -3,9 +3,9 @@
 import torch
 
 from decoder_svc.attention import REFERENCE, Attention
-from decoder_svc.graphs import Buckets
+from decoder_svc.graphs import GraphRunner
 from decoder_svc.rows import plain_row
-from decoder_svc.step import Decoder
+from decoder_svc.step import StepState
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # Fused kernels round less often than separate ones, and the difference grows with the layers.
@@ -17,42 +17,49 @@ class SelfTestError(Exception):
     pass
 
 
-def check_attention(attention: Attention, like: Decoder) -> None:
+def check_attention(attention: Attention, like: StepState) -> None:
     """Compares a kernel with the reference, on small pools of this model's shapes."""
-    selves, cross = like.pool.selves, like.pool.cross
-    device, length = selves.device, selves.shape[4]
+    self_kv, cross = like.kv_cache.self_kv, like.kv_cache.cross_kv
+    device, length = self_kv.device, self_kv.shape[4]
     random = torch.Generator(device).manual_seed(0)
 
     def noise(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=random, device=device).to(selves.dtype)
+        return torch.randn(shape, generator=random, device=device).to(self_kv.dtype)
 
     slots = torch.tensor([2, 0, 1], device=device)
     positions = torch.tensor([0, length // 3, length - 1], device=device)
-    queries, keys, values = noise(3, 3, selves.shape[3], selves.shape[5]).unbind(1)
-    windows, dirty = noise(1, 2, 3, *cross.shape[3:]), noise(1, 2, 3, *selves.shape[3:])
+    queries, keys, values = noise(3, 3, self_kv.shape[3], self_kv.shape[5]).unbind(1)
+    windows, dirty = noise(1, 2, 3, *cross.shape[3:]), noise(1, 2, 3, *self_kv.shape[3:])
     dirty[:, :, 2] = dirty[:, :, 0, :, length // 3 :] = torch.nan
 
     def run(attention: Attention) -> torch.Tensor:
-        pool = dirty.clone()
-        attention.store(keys, values, pool, 0, slots, positions)
-        own = attention.attend(queries, pool, 0, slots, positions)
+        kv_cache = dirty.clone()
+        attention.store(keys, values, kv_cache, 0, slots, positions)
+        own = attention.attend(queries, kv_cache, 0, slots, positions)
         return torch.cat([own, attention.attend(queries, windows, 0, slots, None)]).float()
 
     error = (run(attention) - run(REFERENCE)).abs().max().item()
-    if not error <= _TOLERANCE[selves.dtype]:
+    if not error <= _TOLERANCE[self_kv.dtype]:
         raise SelfTestError(f"it differs from the reference by {error:.3g}")
 
 
-def check_steps(buckets: Buckets, eager: Buckets, decoder: Decoder, counts: list[int]) -> None:
+def check_steps(
+    buckets: GraphRunner, eager: GraphRunner, decoder: StepState, counts: list[int]
+) -> None:
     """Compares two ways to run a step, on rows that differ from those that were captured."""
-    pool, spec = decoder.pool, decoder.model.spec
-    tolerance = _STEP_TOLERANCE_FACTOR * _TOLERANCE[pool.selves.dtype]
+    kv_cache, spec = decoder.kv_cache, decoder.model.spec
+    tolerance = _STEP_TOLERANCE_FACTOR * _TOLERANCE[kv_cache.self_kv.dtype]
     for count in counts:
         # All rows share the scratch slot, so those at one position must agree on its token. Spare
         # rows have token 0 at position 0; a single row has none beside it.
-        tokens = [0 if count > 1 else spec.start_token, *range(count, count + _LENGTH - 1)]
+        tokens = [
+            0 if count > 1 else spec.decoder_start_token_id,
+            *range(count, count + _LENGTH - 1),
+        ]
         rows = [
-            plain_row(tokens[at] % spec.vocab, at, pool.scratch_self, pool.scratch_cross)
+            plain_row(
+                tokens[at] % spec.vocab_size, at, kv_cache.scratch_self, kv_cache.scratch_cross
+            )
             for at in (i % _LENGTH for i in range(count))
         ]
         rows = [row._replace(in_beam=1) for row in rows]  # For their best tokens.

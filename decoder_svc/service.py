@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from cache_daemon.statuses import Context, statuses, when_done
-from cache_daemon.writer import Attachment, Writer
+from cache_daemon.writer import Attachment, CacheWriter
 from decoder_svc.alignment import align
-from decoder_svc.engine import Engine, Report
-from decoder_svc.jobs import AlignJob, DecodeJob, Job, Options, Probe, align_job
+from decoder_svc.engine import DecodeEngine, EngineOutput
+from decoder_svc.jobs import AlignJob, DecodeJob, Job, Probe, SamplingParams, align_job
 from decoder_svc.models import load_decoder
-from decoder_svc.runner import Runner, start_runner
+from decoder_svc.runner import ModelRunner, start_runner
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig
 from model_runtime.devices import choose_runtime, use_threads
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 async def start(config: ReplicaConfig, host: str, token: str, cache_address: str) -> RunningService:
     runtime = choose_runtime(config)
     async with contextlib.AsyncExitStack() as stack:
-        writer = await Writer.connect("decoder", runtime, cache_address, token)
+        writer = await CacheWriter.connect("decoder", runtime, cache_address, token)
         stack.push_async_callback(writer.close)
         thread = ThreadPoolExecutor(1, "decoder", use_threads, (config,))
         stack.push_async_callback(asyncio.to_thread, thread.shutdown)
@@ -37,12 +37,14 @@ async def start(config: ReplicaConfig, host: str, token: str, cache_address: str
         model = await on_thread(lambda: load_decoder(open_checkpoint(config.source), runtime))
         # After this the scratch slot, which the self-tests read, no longer changes.
         await writer.expect_mark("encoder")
-        runner = await on_thread(lambda: start_runner(model, writer.pool, runtime, config.compile))
+        runner = await on_thread(
+            lambda: start_runner(model, writer.kv_cache, runtime, config.compile)
+        )
         service = DecoderService(runner, writer)
         on_thread(service.engine.run).add_done_callback(service.engine_ended)
         stack.callback(service.engine.stop)
         if not runtime.is_cuda:
-            writer.on_encoding = service.engine.give_way
+            writer.on_encoding = service.engine.set_encoder_busy
         server, address = await listen(
             lambda server: decoder_pb2_grpc.add_DecoderServicer_to_server(service, server),
             host,
@@ -53,27 +55,27 @@ async def start(config: ReplicaConfig, host: str, token: str, cache_address: str
 
 
 class DecoderService(decoder_pb2_grpc.DecoderServicer):
-    def __init__(self, runner: Runner, writer: Writer) -> None:
+    def __init__(self, runner: ModelRunner, writer: CacheWriter) -> None:
         loop = asyncio.get_running_loop()
 
-        def deliver(reports: list[Report]) -> None:
+        def deliver(reports: list[EngineOutput]) -> None:
             loop.call_soon_threadsafe(self._deliver, reports)
 
-        self.engine = Engine(runner, deliver)
+        self.engine = DecodeEngine(runner, deliver)
         self._spec = runner.decoder.model.spec
         self._writer = writer
-        self._calls: dict[Job, tuple[Attachment, asyncio.Queue[Report | Exception]]] = {}
+        self._calls: dict[Job, tuple[Attachment, asyncio.Queue[EngineOutput | Exception]]] = {}
 
     async def Decode(
         self, request: decoder_pb2.DecodeRequest, context: Context
     ) -> AsyncIterator[decoder_pb2.DecodeResponse]:
         async with statuses(context):
-            options, probe = _read_options(request.rules), None
+            params, probe = _read_params(request.params), None
             if request.HasField("probe"):
                 probe = Probe(request.probe.position, request.probe.token)
-            arguments = list(request.prompt), options, request.first_sequence, probe
+            arguments = list(request.prompt), params, request.first_sequence, probe
             reports = self._run(
-                request.lease, context, lambda hold: DecodeJob(self._spec, hold, *arguments)
+                request.lease, context, lambda lease: DecodeJob(self._spec, lease, *arguments)
             )
             async for report in reports:
                 yield decoder_pb2.DecodeResponse(
@@ -88,7 +90,7 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
         async with statuses(context):
             arguments = list(request.prompt), list(request.tokens), request.frames
             reports = self._run(
-                request.lease, context, lambda hold: align_job(self._spec, hold, *arguments)
+                request.lease, context, lambda lease: align_job(self._spec, lease, *arguments)
             )
             (job,) = [report.job async for report in reports]
         assert isinstance(job, AlignJob)
@@ -126,7 +128,7 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
 
     async def _run(
         self, lease: cache_pb2.LeaseId, context: Context, make: Callable[[Attachment], Job]
-    ) -> AsyncIterator[Report]:
+    ) -> AsyncIterator[EngineOutput]:
         attachment = await self._writer.attach(lease)
         try:
             job = make(attachment)
@@ -135,16 +137,16 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
             raise
         # From here on the engine's last report detaches, whatever becomes of this call. The queue
         # is as bounded as the job's tokens are, so the engine never waits for the caller.
-        _, reports = self._calls[job] = attachment, asyncio.Queue[Report | Exception]()
+        _, reports = self._calls[job] = attachment, asyncio.Queue[EngineOutput | Exception]()
         when_done(context, job.cancel)
         self.engine.submit(job)
-        while isinstance(report := await reports.get(), Report):
+        while isinstance(report := await reports.get(), EngineOutput):
             yield report
             if report.last:
                 return
         raise report
 
-    def _deliver(self, reports: list[Report]) -> None:
+    def _deliver(self, reports: list[EngineOutput]) -> None:
         for report in reports:
             attachment, queue = self._calls[report.job]
             if report.last:
@@ -157,20 +159,20 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
             return job.error
         if self._writer.broken.done():
             return ConnectionError(self._writer.broken.result())
-        return self._writer.dropped(job.hold.generation)
+        return self._writer.dropped(job.lease.generation)
 
     def _finish(self, job: Job) -> decoder_pb2.Finish | None:
         if not isinstance(job, DecodeJob) or not (result := job.search.result):
             return None
         return decoder_pb2.Finish(
-            stopped=result.tokens[-1] == self._spec.stop_token,
+            stopped=result.tokens[-1] == self._spec.eos_token_id,
             sum_logprob=result.score,
             probe_probability=job.probe_probability,
         )
 
 
-def _read_options(rules: decoder_pb2.Rules) -> Options:
-    given = {field.name: value for field, value in rules.ListFields()}
-    given["allowed_tokens"] = tuple(rules.allowed_tokens)
-    given["suppressed"] = tuple(tuple(phrase.tokens) for phrase in rules.suppressed)
-    return Options(**{"seed": secrets.randbits(32), **given})
+def _read_params(params: decoder_pb2.SamplingParams) -> SamplingParams:
+    given = {field.name: value for field, value in params.ListFields()}
+    given["allowed_tokens"] = tuple(params.allowed_tokens)
+    given["suppressed"] = tuple(tuple(phrase.tokens) for phrase in params.suppressed)
+    return SamplingParams(**{"seed": secrets.randbits(32), **given})

@@ -11,50 +11,50 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cache_daemon.kv_cache import Pool
+from cache_daemon.kv_cache import KVCache
 from decoder_svc.attention import Attention
 from decoder_svc.layers import DecoderModel
 from decoder_svc.rows import BEST, INTEGER_FIELDS, Row
-from decoder_svc.sampling.logits_processors import Tables, apply_rules
+from decoder_svc.sampling.logits_processors import LogitsProcessorState, process_logits
 from decoder_svc.sampling.sampler import best_tokens, choose
 
 
 @dataclass(frozen=True)
-class Decoder:
+class StepState:
     """All that a step reads and writes, besides its input."""
 
     model: DecoderModel
-    pool: Pool
-    tables: Tables
+    kv_cache: KVCache
+    processors: LogitsProcessorState
     attention: Attention
 
 
-def step(decoder: Decoder, inputs: Tensor) -> Tensor:
+def step(decoder: StepState, inputs: Tensor) -> Tensor:
     """int64 [fields of Row, rows] -> float32 [rows, OUTPUT_WIDTH]. See `write_rows`."""
-    model, pool, attention = decoder.model, decoder.pool, decoder.attention
+    model, kv_cache, attention = decoder.model, decoder.kv_cache, decoder.attention
     fractions = inputs[INTEGER_FIELDS:].view(torch.float64).float()
     row = Row(*inputs[:INTEGER_FIELDS].unbind(), *fractions.unbind())
 
     def attend_self(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         # All rows store before any attends, so one step can take several tokens of a prompt.
-        attention.store(keys, values, pool.selves, layer, row.self_slot, row.position)
-        return attention.attend(queries, pool.selves, layer, row.self_slot, row.position)
+        attention.store(keys, values, kv_cache.self_kv, layer, row.self_slot, row.position)
+        return attention.attend(queries, kv_cache.self_kv, layer, row.self_slot, row.position)
 
     def attend_cross(layer: int, queries: Tensor) -> Tensor:
-        return attention.attend(queries, pool.cross, layer, row.cross_slot, None)
+        return attention.attend(queries, kv_cache.cross_kv, layer, row.cross_slot, None)
 
-    decoder.tables.tokens[row.self_slot, row.position] = row.token
+    decoder.processors.tokens[row.self_slot, row.position] = row.token
     logits = model.logits(model.hidden(row.token, row.position, attend_self, attend_cross))
     return _next_tokens(decoder, logits, Row(*[field[:, None] for field in row]))
 
 
-def _next_tokens(decoder: Decoder, logits: Tensor, row: Row[Tensor]) -> Tensor:
+def _next_tokens(decoder: StepState, logits: Tensor, row: Row[Tensor]) -> Tensor:
     total = logits.logsumexp(dim=1, keepdim=True)
     probe = (logits.gather(1, row.probe_token) - total).exp()
     # As in transformers, beams apply the rules to log-probabilities, and do not normalise again.
     in_beam = row.in_beam != 0
     origin = torch.where(in_beam, total, 0)
-    scores = apply_rules(logits, origin, row, decoder.tables, decoder.model.spec)
+    scores = process_logits(logits, origin, row, decoder.processors, decoder.model.spec)
     best, tokens = best_tokens(scores)
     left = best[:, :1] + (scores - best[:, :1]).exp().sum(dim=1, keepdim=True).log()
     logprobs = best - torch.where(in_beam, total, left)
@@ -65,7 +65,7 @@ def _next_tokens(decoder: Decoder, logits: Tensor, row: Row[Tensor]) -> Tensor:
 
 
 def extend(
-    decoder: Decoder,
+    decoder: StepState,
     tokens: Sequence[int],
     start: int,
     self_slot: int,
@@ -76,8 +76,8 @@ def extend(
 
     `watch` sees each layer's cross-attention queries and keys, as [heads, positions, head_dim].
     """
-    pool, end = decoder.pool, start + len(tokens)
-    ids = torch.tensor(tokens, device=pool.selves.device)
+    kv_cache, end = decoder.kv_cache, start + len(tokens)
+    ids = torch.tensor(tokens, device=kv_cache.self_kv.device)
     at = torch.arange(end, device=ids.device)
     visible = at <= at[start:, None]
 
@@ -87,21 +87,21 @@ def extend(
         return attended[0].transpose(0, 1)
 
     def attend_self(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        slot = pool.selves[layer, :, self_slot, :, :end]
+        slot = kv_cache.self_kv[layer, :, self_slot, :, :end]
         slot[:, :, start:] = torch.stack([keys, values]).transpose(1, 2)
         return attend(queries, slot, visible)
 
     def attend_cross(layer: int, queries: Tensor) -> Tensor:
         if watch:
-            watch(layer, queries.transpose(0, 1), pool.cross[layer, 0, cross_slot])
-        return attend(queries, pool.cross[layer, :, cross_slot], None)
+            watch(layer, queries.transpose(0, 1), kv_cache.cross_kv[layer, 0, cross_slot])
+        return attend(queries, kv_cache.cross_kv[layer, :, cross_slot], None)
 
-    decoder.tables.tokens[self_slot, start:end] = ids
+    decoder.processors.tokens[self_slot, start:end] = ids
     return decoder.model.hidden(ids, at[start:], attend_self, attend_cross)
 
 
-def fork(decoder: Decoder, source: int, target: int, length: int) -> None:
+def fork(decoder: StepState, source: int, target: int, length: int) -> None:
     """Copies the first positions of a self slot: keys, values and tokens."""
-    selves, tokens = decoder.pool.selves, decoder.tables.tokens
-    selves[:, :, target, :, :length] = selves[:, :, source, :, :length]
+    self_kv, tokens = decoder.kv_cache.self_kv, decoder.processors.tokens
+    self_kv[:, :, target, :, :length] = self_kv[:, :, source, :, :length]
     tokens[target, :length] = tokens[source, :length]

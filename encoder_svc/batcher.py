@@ -8,8 +8,8 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from cache_daemon.writer import Attachment, Writer
-from encoder_svc.layers import Encoder, Window
+from cache_daemon.writer import Attachment, CacheWriter
+from encoder_svc.layers import Encoder, EncoderInput
 from model_runtime.devices import Runtime
 from model_runtime.tasks import Activity
 from slotstream_protos.internal import cache_pb2
@@ -29,7 +29,7 @@ _HEAD_START_SECONDS = 10
 class _Waiting:
     turn: float
     lease: cache_pb2.LeaseId = field(compare=False)
-    window: Window = field(compare=False)
+    window: EncoderInput = field(compare=False)
     result: asyncio.Future[Content] = field(compare=False)
 
     def finish(self, outcome: Content | BaseException) -> None:
@@ -43,7 +43,7 @@ class _Waiting:
 
 class Batcher:
     def __init__(
-        self, encoder: Encoder, writer: Writer, runtime: Runtime, thread: Executor
+        self, encoder: Encoder, writer: CacheWriter, runtime: Runtime, thread: Executor
     ) -> None:
         self.stats = EncoderStats(cached_tail=encoder.cached_tail)
         self.activity = Activity()
@@ -54,7 +54,7 @@ class Batcher:
         self._queue: list[_Waiting] = []  # a heap
         self._arrived = asyncio.Event()
 
-    async def encode(self, lease: cache_pb2.LeaseId, window: Window, urgent: bool) -> Content:
+    async def encode(self, lease: cache_pb2.LeaseId, window: EncoderInput, urgent: bool) -> Content:
         self._encoder.check(window)
         turn = time.monotonic() - urgent * _HEAD_START_SECONDS
         waiting = _Waiting(turn, lease, window, asyncio.get_running_loop().create_future())
@@ -117,7 +117,7 @@ class Batcher:
                     encoded, [attachment.cross_slot for attachment in good.values()]
                 )
             self._runtime.synchronize()
-        approximate = encoded.shape[1] < self._writer.pool.cross.shape[4]
+        approximate = encoded.shape[1] < self._writer.kv_cache.cross_kv.shape[4]
         self.stats.batches += 1
         self.stats.windows += len(work)
         self.stats.tail_windows += len(work) * approximate

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cache_daemon.kv_cache import Pool
-from model_runtime.layers import Linear, NativeInt8Linear, Norm
+from cache_daemon.kv_cache import KVCache
+from model_runtime.layers import LayerNorm, Linear, NativeInt8Linear
 
 
 @dataclass(frozen=True)
-class Window:
+class EncoderInput:
     media: bytes  # as in EncodeRequest
     full: bool = False  # Never use the cached tail.
 
@@ -21,13 +21,13 @@ class Window:
 class Encoder(Protocol):
     cached_tail: bool
 
-    def blank(self) -> Window:
+    def blank(self) -> EncoderInput:
         """A window to warm up with."""
 
-    def check(self, window: Window) -> None:
+    def check(self, window: EncoderInput) -> None:
         """Raises ValueError unless the window has the form that this model reads."""
 
-    def encode(self, windows: Sequence[Window]) -> Tensor:
+    def encode(self, windows: Sequence[EncoderInput]) -> Tensor:
         """[windows, positions, width]; fewer positions than a slot has, if the tail is used."""
 
     def write(self, encoded: Tensor, slots: Sequence[int]) -> None:
@@ -37,10 +37,10 @@ class Encoder(Protocol):
 @dataclass(frozen=True)
 class EncoderLayer:
     heads: int
-    attention_norm: Norm
+    attention_norm: LayerNorm
     qkv: Linear
     out: Linear
-    mlp_norm: Norm
+    mlp_norm: LayerNorm
     up: Linear
     down: Linear
 
@@ -75,14 +75,14 @@ class EncoderLayer:
 class CrossProjection:
     """The encoder's last norm, and each decoder layer's keys and values of its output."""
 
-    norm: Norm
+    norm: LayerNorm
     layers: Sequence[Linear]
 
-    def write(self, x: Tensor, pool: Pool, slots: Sequence[int]) -> None:
+    def write(self, x: Tensor, kv_cache: KVCache, slots: Sequence[int]) -> None:
         """Fills the first positions of a slot from each window of [windows, positions, width]."""
         windows, positions, _ = x.shape
         rows = self.norm(x).flatten(0, 1)
-        for project, layer in zip(self.layers, pool.cross, strict=True):
+        for project, layer in zip(self.layers, kv_cache.cross_kv, strict=True):
             projected = project(rows).view(windows, positions, 2, layer.shape[2], -1)
             for slot, keys_values in zip(slots, projected, strict=True):
                 layer[:, slot, :, :positions] = keys_values.permute(1, 2, 0, 3)

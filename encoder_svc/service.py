@@ -5,11 +5,11 @@ import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from cache_daemon.kv_cache import Pool
+from cache_daemon.kv_cache import KVCache
 from cache_daemon.statuses import Context, statuses
-from cache_daemon.writer import Writer
+from cache_daemon.writer import CacheWriter
 from encoder_svc.batcher import BATCH_LIMIT, Batcher
-from encoder_svc.layers import Encoder, Window
+from encoder_svc.layers import Encoder, EncoderInput
 from encoder_svc.models import load_encoder
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig
@@ -23,11 +23,13 @@ async def start(config: ReplicaConfig, host: str, token: str, cache_address: str
     loop = asyncio.get_running_loop()
     runtime = choose_runtime(config)
     async with contextlib.AsyncExitStack() as stack:
-        writer = await Writer.connect("encoder", runtime, cache_address, token)
+        writer = await CacheWriter.connect("encoder", runtime, cache_address, token)
         stack.push_async_callback(writer.close)
         thread = ThreadPoolExecutor(1, "encoder", use_threads, (config,))
         stack.push_async_callback(asyncio.to_thread, thread.shutdown)
-        encoder = await loop.run_in_executor(thread, _warm_encoder, config, runtime, writer.pool)
+        encoder = await loop.run_in_executor(
+            thread, _warm_encoder, config, runtime, writer.kv_cache
+        )
         writer.leave_mark()
         batcher = Batcher(encoder, writer, runtime, thread)
         stack.callback(asyncio.create_task(batcher.run()).cancel)
@@ -41,11 +43,11 @@ async def start(config: ReplicaConfig, host: str, token: str, cache_address: str
         return RunningService(address, writer.broken, stack.pop_all().aclose)
 
 
-def _warm_encoder(config: ReplicaConfig, runtime: Runtime, pool: Pool) -> Encoder:
-    encoder = load_encoder(config, open_checkpoint(config.source), runtime, pool)
+def _warm_encoder(config: ReplicaConfig, runtime: Runtime, kv_cache: KVCache) -> Encoder:
+    encoder = load_encoder(config, open_checkpoint(config.source), runtime, kv_cache)
     # The largest batch, so that memory which is short is short now.
     encoded = encoder.encode([encoder.blank()] * BATCH_LIMIT[runtime.device.type])
-    encoder.write(encoded[:1], [pool.scratch_cross])
+    encoder.write(encoded[:1], [kv_cache.scratch_cross])
     runtime.synchronize()
     return encoder
 
@@ -58,7 +60,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         self, request: encoder_pb2.EncodeRequest, context: Context
     ) -> encoder_pb2.EncodeResponse:
         async with statuses(context):
-            window = Window(request.media, request.full)
+            window = EncoderInput(request.media, request.full)
             content = await self._batcher.encode(request.lease, window, request.urgent)
         return encoder_pb2.EncodeResponse(content=content)
 

@@ -20,18 +20,18 @@ PROMPT_ROWS = 8
 
 
 @dataclass(frozen=True)
-class Stack:
+class TransformerConfig:
     """The shape of an encoder's or a decoder's transformer layers."""
 
-    layers: int
-    width: int
-    heads: int
-    hidden: int  # of the feed-forward block
-    norm_eps: float
+    num_layers: int
+    hidden_size: int
+    num_heads: int
+    intermediate_size: int  # of the feed-forward block
+    layer_norm_eps: float
 
     @property
     def head_dim(self) -> int:
-        return self.width // self.heads
+        return self.hidden_size // self.num_heads
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,15 @@ class ModelSpec:
     family: ClassVar[str]
     kind: ClassVar[Literal["speech", "vision"]]
 
-    encoder: Stack
-    decoder: Stack
-    vocab: int
-    max_tokens: int  # positions of a self slot
-    window_positions: int  # positions of a cross slot
-    start_token: int
-    stop_token: int
-    suppressed_tokens: tuple[int, ...] = ()
-    suppressed_first_tokens: tuple[int, ...] = ()
+    encoder: TransformerConfig
+    decoder: TransformerConfig
+    vocab_size: int
+    max_target_positions: int  # positions of a self slot
+    max_source_positions: int  # positions of a cross slot
+    decoder_start_token_id: int
+    eos_token_id: int
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
     timestamps: Timestamps | None = None
     alignment_heads: tuple[tuple[int, int], ...] = ()  # (layer, head)
 

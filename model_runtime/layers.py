@@ -13,7 +13,7 @@ from model_runtime.native.packing import pack_weight
 
 
 @dataclass(frozen=True)
-class Norm:
+class LayerNorm:
     weight: Tensor
     bias: Tensor
     eps: float
@@ -27,7 +27,7 @@ class Linear(Protocol):
         self,
         x: Tensor,  # [rows, inputs]
         *,
-        norm: Norm | None = None,
+        norm: LayerNorm | None = None,
         gelu: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
@@ -49,7 +49,7 @@ class FloatLinear:
         self,
         x: Tensor,
         *,
-        norm: Norm | None = None,
+        norm: LayerNorm | None = None,
         gelu: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
@@ -67,7 +67,7 @@ class NativeInt8Linear:
         self,
         x: Tensor,
         *,
-        norm: Norm | None = None,
+        norm: LayerNorm | None = None,
         gelu: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
@@ -93,7 +93,7 @@ class TorchInt8Linear:
         self,
         x: Tensor,
         *,
-        norm: Norm | None = None,
+        norm: LayerNorm | None = None,
         gelu: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from model_runtime.devices import Runtime
 from model_runtime.folder import Folder
-from model_runtime.layers import FloatLinear, Linear, Norm, make_linear
+from model_runtime.layers import FloatLinear, LayerNorm, Linear, make_linear
 
 
 class Weights:
@@ -43,8 +43,8 @@ class Weights:
         # A copy, so that the file's mapping ends with the loading.
         return self.raw(name).to(self.runtime.device, dtype or self.runtime.dtype, copy=True)
 
-    def norm(self, name: str, eps: float) -> Norm:
-        return Norm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"), eps)
+    def norm(self, name: str, eps: float) -> LayerNorm:
+        return LayerNorm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"), eps)
 
     def linear(self, *names: str) -> Linear:
         """One layer, whose output is those of the named layers side by side."""

@@ -9,19 +9,22 @@ from torch import Tensor
 
 
 def store(
-    keys: Tensor, values: Tensor, pool: Tensor, layer: int, slots: Tensor, positions: Tensor
+    keys: Tensor, values: Tensor, kv_cache: Tensor, layer: int, slots: Tensor, positions: Tensor
 ) -> None:
-    pool[layer, 0][slots, :, positions] = keys.to(pool.dtype)
-    pool[layer, 1][slots, :, positions] = values.to(pool.dtype)
+    kv_cache[layer, 0][slots, :, positions] = keys.to(kv_cache.dtype)
+    kv_cache[layer, 1][slots, :, positions] = values.to(kv_cache.dtype)
 
 
 def attend(
-    queries: Tensor, pool: Tensor, layer: int, slots: Tensor, positions: Tensor | None
+    queries: Tensor, kv_cache: Tensor, layer: int, slots: Tensor, positions: Tensor | None
 ) -> Tensor:
-    keys_values = pool[layer][:, slots].to(queries.dtype)  # [2, rows, heads, length, head_dim]
+    keys_values = kv_cache[layer][:, slots].to(queries.dtype)  # [2, rows, heads, length, head_dim]
     visible = None
     if positions is not None:
-        visible = torch.arange(pool.shape[4], device=pool.device) <= positions[:, None, None, None]
+        visible = (
+            torch.arange(kv_cache.shape[4], device=kv_cache.device)
+            <= positions[:, None, None, None]
+        )
         # A mask alone would not do: 0 * NaN is NaN.
         keys_values = keys_values.masked_fill(~visible.transpose(2, 3), 0)
     keys, values = keys_values.unbind()

@@ -6,18 +6,20 @@ from torch import Tensor
 
 from decoder_svc.attention import reference
 
-store = torch.library.custom_op("slotstream_rows::store", reference.store, mutates_args=["pool"])
+store = torch.library.custom_op(
+    "slotstream_rows::store", reference.store, mutates_args=["kv_cache"]
+)
 
 
 @torch.library.custom_op("slotstream_rows::attend", mutates_args=())
 def attend(
-    queries: Tensor, pool: Tensor, layer: int, slots: Tensor, positions: Tensor | None
+    queries: Tensor, kv_cache: Tensor, layer: int, slots: Tensor, positions: Tensor | None
 ) -> Tensor:
     lengths = [None] * len(slots) if positions is None else (positions + 1).tolist()
     out = queries.new_empty(queries.shape)
     for row, (slot, length) in enumerate(zip(slots.tolist(), lengths, strict=True)):
-        keys, values = pool[layer, :, slot, None, :, :length]
-        query = queries[row, None, :, None].to(pool.dtype)
+        keys, values = kv_cache[layer, :, slot, None, :, :length]
+        query = queries[row, None, :, None].to(kv_cache.dtype)
         out[row] = F.scaled_dot_product_attention(query, keys, values)[0, :, 0]
     return out
 

@@ -19,7 +19,7 @@ _ENOUGH_PROGRAMS = 256
 
 @triton.jit
 def store_kernel(
-    keys, values, key_pool, value_pool, slots, positions,
+    keys, values, key_cache, value_cache, slots, positions,
     key_stride, value_stride, heads, capacity,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -30,8 +30,8 @@ def store_kernel(
     to = ((tl.load(slots + row) * heads + head) * capacity + tl.load(positions + row)) * HEAD_DIM
     key = tl.load(keys + row * key_stride + head * HEAD_DIM + dims, inside)
     value = tl.load(values + row * value_stride + head * HEAD_DIM + dims, inside)
-    tl.store(key_pool + to + dims, key, inside)
-    tl.store(value_pool + to + dims, value, inside)
+    tl.store(key_cache + to + dims, key, inside)
+    tl.store(value_cache + to + dims, value, inside)
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def _load_block(head, start, end, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, B
 
 @triton.jit
 def attend_kernel(
-    queries, key_pool, value_pool, slots, positions, out, log_totals,
+    queries, key_cache, value_cache, slots, positions, out, log_totals,
     query_stride, heads, capacity, span, scale,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -61,12 +61,12 @@ def attend_kernel(
     total = tl.zeros([BLOCK], tl.float32)
     sums = tl.zeros([BLOCK, WIDTH], tl.float32)
     start, lanes = part * span, tl.arange(0, BLOCK)
-    keys = _load_block(key_pool + base, start, end, HEAD_DIM, WIDTH, BLOCK)
-    values = _load_block(value_pool + base, start, end, HEAD_DIM, WIDTH, BLOCK)
+    keys = _load_block(key_cache + base, start, end, HEAD_DIM, WIDTH, BLOCK)
+    values = _load_block(value_cache + base, start, end, HEAD_DIM, WIDTH, BLOCK)
     while start < end:
         # The next block is on its way while this one is computed.
-        next_keys = _load_block(key_pool + base, start + BLOCK, end, HEAD_DIM, WIDTH, BLOCK)
-        next_values = _load_block(value_pool + base, start + BLOCK, end, HEAD_DIM, WIDTH, BLOCK)
+        next_keys = _load_block(key_cache + base, start + BLOCK, end, HEAD_DIM, WIDTH, BLOCK)
+        next_values = _load_block(value_cache + base, start + BLOCK, end, HEAD_DIM, WIDTH, BLOCK)
         scores = tl.sum(keys.to(tl.float32) * query[None, :], axis=1)
         scores = tl.where(start + lanes < end, scores, float("-inf"))
         new_top = tl.maximum(top, scores)
@@ -102,14 +102,14 @@ def merge_kernel(
     tl.store(out + tl.program_id(0) * HEAD_DIM + dims, merged, inside)
 
 
-@torch.library.custom_op("slotstream_triton::store", mutates_args=["pool"])
+@torch.library.custom_op("slotstream_triton::store", mutates_args=["kv_cache"])
 def store(
-    keys: Tensor, values: Tensor, pool: Tensor, layer: int, slots: Tensor, positions: Tensor
+    keys: Tensor, values: Tensor, kv_cache: Tensor, layer: int, slots: Tensor, positions: Tensor
 ) -> None:
     rows, heads, head_dim = keys.shape
     store_kernel[rows, heads](
-        *(keys, values, *pool[layer], slots.contiguous(), positions.contiguous()),
-        *(_row_stride(keys), _row_stride(values), heads, pool.shape[4]),
+        *(keys, values, *kv_cache[layer], slots.contiguous(), positions.contiguous()),
+        *(_row_stride(keys), _row_stride(values), heads, kv_cache.shape[4]),
         *(head_dim, triton.next_power_of_2(head_dim)),
         num_warps=1,
     )
@@ -117,10 +117,10 @@ def store(
 
 @torch.library.custom_op("slotstream_triton::attend", mutates_args=())
 def attend(
-    queries: Tensor, pool: Tensor, layer: int, slots: Tensor, positions: Tensor | None
+    queries: Tensor, kv_cache: Tensor, layer: int, slots: Tensor, positions: Tensor | None
 ) -> Tensor:
     rows, heads, head_dim = queries.shape
-    capacity, sizes = pool.shape[4], (head_dim, triton.next_power_of_2(head_dim))
+    capacity, sizes = kv_cache.shape[4], (head_dim, triton.next_power_of_2(head_dim))
     blocks = triton.cdiv(capacity, KEYS_PER_BLOCK)
     # Self slots are short and mostly empty: merging would cost more than splitting saves.
     wanted = triton.cdiv(_ENOUGH_PROGRAMS, rows * heads) if positions is None else 1
@@ -134,7 +134,7 @@ def attend(
         log_totals = partials.new_empty((rows, heads, parts))
     positions = None if positions is None else positions.contiguous()
     attend_kernel[rows, heads, parts](
-        *(queries, *pool[layer], slots.contiguous(), positions, partials, log_totals),
+        *(queries, *kv_cache[layer], slots.contiguous(), positions, partials, log_totals),
         *(_row_stride(queries), heads, capacity, span, head_dim**-0.5),
         *(*sizes, KEYS_PER_BLOCK),
         num_warps=4,

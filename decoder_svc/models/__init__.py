@@ -16,7 +16,7 @@ def load_decoder(checkpoint: Checkpoint, runtime: Runtime) -> DecoderModel:
 
 
 def _whisper(spec: ModelSpec, weights: Weights) -> DecoderModel:
-    root, eps = "model.decoder", spec.decoder.norm_eps
+    root, eps = "model.decoder", spec.decoder.layer_norm_eps
 
     def sublayer(index: int, norm: str, first: list[str], second: str) -> Sublayer:
         name = f"{root}.layers.{index}"
@@ -33,8 +33,8 @@ def _whisper(spec: ModelSpec, weights: Weights) -> DecoderModel:
     head = weights.raw("proj_out.weight", f"{root}.embed_tokens.weight")
     return DecoderModel(
         spec=spec,
-        token_table=weights.tensor(f"{root}.embed_tokens.weight", weights.runtime.cache_dtype),
-        position_table=weights.tensor(f"{root}.embed_positions.weight"),
+        embed_tokens=weights.tensor(f"{root}.embed_tokens.weight", weights.runtime.cache_dtype),
+        embed_positions=weights.tensor(f"{root}.embed_positions.weight"),
         embedding_norm=None,
         layers=[
             DecoderLayer(
@@ -42,16 +42,20 @@ def _whisper(spec: ModelSpec, weights: Weights) -> DecoderModel:
                 attention(i, "encoder_attn", "q"),
                 sublayer(i, "final", ["fc1"], "fc2"),
             )
-            for i in range(spec.decoder.layers)
+            for i in range(spec.decoder.num_layers)
         ],
         head_transform=None,
         head_norm=weights.norm(f"{root}.layer_norm", eps),
-        head=make_head(spec, weights, head, torch.zeros(spec.vocab)),
+        head=make_head(spec, weights, head, torch.zeros(spec.vocab_size)),
     )
 
 
 def _blip(spec: ModelSpec, weights: Weights) -> DecoderModel:
-    root, head, eps = "text_decoder.bert", "text_decoder.cls.predictions", spec.decoder.norm_eps
+    root, head, eps = (
+        "text_decoder.bert",
+        "text_decoder.cls.predictions",
+        spec.decoder.layer_norm_eps,
+    )
 
     def sublayer(index: int, first: list[str], output: str) -> Sublayer:
         name = f"{root}.encoder.layer.{index}"
@@ -68,8 +72,8 @@ def _blip(spec: ModelSpec, weights: Weights) -> DecoderModel:
     tokens = f"{root}.embeddings.word_embeddings.weight"
     return DecoderModel(
         spec=spec,
-        token_table=weights.tensor(tokens, weights.runtime.cache_dtype),
-        position_table=weights.tensor(f"{root}.embeddings.position_embeddings.weight"),
+        embed_tokens=weights.tensor(tokens, weights.runtime.cache_dtype),
+        embed_positions=weights.tensor(f"{root}.embeddings.position_embeddings.weight"),
         embedding_norm=weights.norm(f"{root}.embeddings.LayerNorm", eps),
         layers=[
             DecoderLayer(
@@ -77,7 +81,7 @@ def _blip(spec: ModelSpec, weights: Weights) -> DecoderModel:
                 attention(i, "crossattention", "query"),
                 sublayer(i, ["intermediate.dense"], "output"),
             )
-            for i in range(spec.decoder.layers)
+            for i in range(spec.decoder.num_layers)
         ],
         head_transform=weights.linear(f"{head}.transform.dense"),
         head_norm=weights.norm(f"{head}.transform.LayerNorm", eps),

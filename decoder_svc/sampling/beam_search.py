@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from decoder_svc.rows import Outcome
+from decoder_svc.rows import SamplerOutput
 
 _NOTHING_LEFT = "the options leave no usable token: they ban them all"
 
@@ -17,32 +17,32 @@ def common_length(*sequences: Sequence[int]) -> int:
 
 
 @dataclass(frozen=True)
-class Hypothesis:
+class Beam:
     slot: int  # the self slot that holds all but its last token
     tokens: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()
     score: float = 0.0  # their sum
 
-    def then(self, token: int, logprob: float, slot: int) -> "Hypothesis":
+    def then(self, token: int, logprob: float, slot: int) -> "Beam":
         tokens, logprobs = (*self.tokens, token), (*self.logprobs, logprob)
-        return Hypothesis(slot, tokens, logprobs, self.score + logprob)
+        return Beam(slot, tokens, logprobs, self.score + logprob)
 
 
 class SingleSearch:
     """Follows the token that the step chose."""
 
-    def __init__(self, slot: int, stop_token: int, limit: int) -> None:
-        self.live = [Hypothesis(slot)]
-        self.result: Hypothesis | None = None
-        self._stop_token = stop_token
+    def __init__(self, slot: int, eos_token_id: int, limit: int) -> None:
+        self.live = [Beam(slot)]
+        self.result: Beam | None = None
+        self._eos_token_id = eos_token_id
         self._limit = limit
 
-    def advance(self, outcomes: Sequence[Outcome]) -> list[tuple[int, int]]:
-        (outcome,), (before,) = outcomes, self.live
-        if not math.isfinite(outcome.logprob):
+    def advance(self, outputs: Sequence[SamplerOutput]) -> list[tuple[int, int]]:
+        (output,), (before,) = outputs, self.live
+        if not math.isfinite(output.logprob):
             raise ValueError(_NOTHING_LEFT)
-        self.live = [before.then(outcome.token, outcome.logprob, before.slot)]
-        if outcome.token == self._stop_token or len(before.tokens) + 1 == self._limit:
+        self.live = [before.then(output.token, output.logprob, before.slot)]
+        if output.token == self._eos_token_id or len(before.tokens) + 1 == self._limit:
             self.result = self.live[0]
         return []
 
@@ -54,41 +54,44 @@ class BeamSearch:
     """Gives the result of transformers' beam search with `early_stopping=False`."""
 
     def __init__(
-        self, slots: Sequence[int], stop_token: int, limit: int, length_penalty: float
+        self, slots: Sequence[int], eos_token_id: int, limit: int, length_penalty: float
     ) -> None:
-        self.live = [Hypothesis(slots[0])]  # best first
-        self.result: Hypothesis | None = None
+        self.live = [Beam(slots[0])]  # best first
+        self.result: Beam | None = None
         self._slots = slots
-        self._stop_token = stop_token
+        self._eos_token_id = eos_token_id
         self._limit = limit
         self._length_penalty = length_penalty
-        self._finished: list[Hypothesis] = []  # best first
+        self._finished: list[Beam] = []  # best first
 
-    def advance(self, outcomes: Sequence[Outcome]) -> list[tuple[int, int]]:
+    def advance(self, outputs: Sequence[SamplerOutput]) -> list[tuple[int, int]]:
         """Takes an outcome for each live beam. Returns the (source, target) slots to fork."""
         width = len(self._slots)
         candidates = heapq.nlargest(
             2 * width,
             (
                 (parent, token, logprob)
-                for parent, outcome in zip(self.live, outcomes, strict=True)
-                for token, logprob in outcome.best[: 2 * width]
+                for parent, output in zip(self.live, outputs, strict=True)
+                for token, logprob in output.best[: 2 * width]
                 if math.isfinite(logprob)
             ),
             key=lambda candidate: candidate[0].score + candidate[2],
         )
         going_on = []
         for rank, (parent, token, logprob) in enumerate(candidates):
-            if token != self._stop_token and len(parent.tokens) + 1 < self._limit:
+            if token != self._eos_token_id and len(parent.tokens) + 1 < self._limit:
                 going_on.append((parent, token, logprob))
             elif rank < width:
                 self._finished.append(parent.then(token, logprob, parent.slot))
-        self._finished = heapq.nlargest(width, self._finished, key=self._merit)
+        self._finished = heapq.nlargest(width, self._finished, key=self._normalized_score)
         forks = self._place(going_on[:width])
         if not self.live and not self._finished:
             raise ValueError(_NOTHING_LEFT)
         full = len(self._finished) == width
-        if not self.live or (full and self._merit(self.live[0]) <= self._merit(self._finished[-1])):
+        if not self.live or (
+            full
+            and self._normalized_score(self.live[0]) <= self._normalized_score(self._finished[-1])
+        ):
             self.result = self._finished[0]
         return forks
 
@@ -96,10 +99,10 @@ class BeamSearch:
         """How many tokens all that may yet win have in common."""
         return common_length(*(beam.tokens for beam in self.live + self._finished[:1]))
 
-    def _merit(self, beam: Hypothesis) -> float:
+    def _normalized_score(self, beam: Beam) -> float:
         return beam.score / math.pow(len(beam.tokens), self._length_penalty)
 
-    def _place(self, chosen: list[tuple[Hypothesis, int, float]]) -> list[tuple[int, int]]:
+    def _place(self, chosen: list[tuple[Beam, int, float]]) -> list[tuple[int, int]]:
         # A parent's first child inherits its slot; the others take those of beams that ended.
         # So no fork overwrites another's source.
         inherited = {parent.slot for parent, _, _ in chosen}

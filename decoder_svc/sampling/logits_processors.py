@@ -15,41 +15,45 @@ NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
-class Tables:
+class LogitsProcessorState:
     """One entry for each self slot. The scratch slot's bans are the checkpoint's own, and serve
     every job that has no others."""
 
     tokens: Tensor  # [slots, positions]
     # Added to the logits: 0 or -inf. [slots, padded_vocab]
-    banned: Tensor
+    suppressed: Tensor
     # Each phrase's last token first, then NO_TOKEN. [slots, MAX_PHRASES, MAX_PHRASE_TOKENS]
     phrases: Tensor
     # Tokens that cannot start the text.
-    banned_first: Tensor
+    begin_suppressed: Tensor
 
     @classmethod
     def create(cls, spec: ModelSpec, slots: int, device: torch.device) -> Self:
-        banned = torch.zeros(padded_vocab(spec))
-        banned[[token for token in spec.suppressed_tokens if token < spec.vocab]] = -torch.inf
+        suppressed = torch.zeros(padded_vocab(spec))
+        suppressed[
+            [token for token in spec.suppress_tokens if token < spec.vocab_size]
+        ] = -torch.inf
         # The rules send what they do not ban to the last logit, which is no token.
-        banned_first = [*spec.suppressed_first_tokens, padded_vocab(spec) - 1]
+        begin_suppressed = [*spec.begin_suppress_tokens, padded_vocab(spec) - 1]
         return cls(
-            tokens=torch.zeros((slots, spec.max_tokens), dtype=torch.int64, device=device),
-            banned=banned.to(device).repeat(slots, 1),
+            tokens=torch.zeros(
+                (slots, spec.max_target_positions), dtype=torch.int64, device=device
+            ),
+            suppressed=suppressed.to(device).repeat(slots, 1),
             phrases=torch.full((slots, MAX_PHRASES, MAX_PHRASE_TOKENS), NO_TOKEN, device=device),
-            banned_first=torch.tensor(banned_first, device=device),
+            begin_suppressed=torch.tensor(begin_suppressed, device=device),
         )
 
-    def set_bans(
+    def set_suppressed(
         self, slot: int, allowed: Sequence[int], suppressed: Sequence[Sequence[int]]
     ) -> None:
-        banned = self.banned[slot]
+        mask = self.suppressed[slot]
         if allowed:
-            banned.fill_(-torch.inf)[list(allowed)] = 0
+            mask.fill_(-torch.inf)[list(allowed)] = 0
         else:
-            banned.copy_(self.banned[-1])
+            mask.copy_(self.suppressed[-1])
         if words := [phrase[0] for phrase in suppressed if len(phrase) == 1]:
-            banned[words] = -torch.inf
+            mask[words] = -torch.inf
         self.phrases[slot] = NO_TOKEN
         if phrases := [
             [*reversed(phrase), *[NO_TOKEN] * (MAX_PHRASE_TOKENS - len(phrase))]
@@ -62,15 +66,19 @@ class Tables:
 _CONTEXT = MAX_PHRASE_TOKENS - 1
 
 
-def apply_rules(
-    logits: Tensor, origin: Tensor, row: Row[Tensor], tables: Tables, spec: ModelSpec
+def process_logits(
+    logits: Tensor,
+    origin: Tensor,
+    row: Row[Tensor],
+    processors: LogitsProcessorState,
+    spec: ModelSpec,
 ) -> Tensor:
     """`logits` is [rows, padded_vocab]. `origin`, from which the repetition penalty scales them,
     and the row's fields are [rows, 1]."""
-    scores = logits + tables.banned[row.bans[:, 0]]
+    scores = logits + processors.suppressed[row.suppression[:, 0]]
     nowhere = scores.shape[1] - 1  # Beyond the vocabulary, so a harmless place to write to.
-    at = torch.arange(spec.max_tokens, device=scores.device)
-    history = torch.where(at <= row.position, tables.tokens[row.self_slot[:, 0]], NO_TOKEN)
+    at = torch.arange(spec.max_target_positions, device=scores.device)
+    history = torch.where(at <= row.position, processors.tokens[row.self_slot[:, 0]], NO_TOKEN)
     back = row.position - at[:_CONTEXT]
     recent = torch.where(back >= 0, history.gather(1, back.clamp(min=0)), NO_TOKEN)  # latest first
     generated = row.position + 1 - row.prompt_length
@@ -78,12 +86,12 @@ def apply_rules(
     seen = torch.where(history == NO_TOKEN, nowhere, history)
     penalised = _penalise(scores.gather(1, seen) - origin, row.repetition_penalty) + origin
     scores = scores.scatter(1, seen, penalised)
-    phrases = tables.phrases[row.bans[:, 0]]
+    phrases = processors.phrases[row.suppression[:, 0]]
     bans = [
         torch.where(_repeats_ngram(history, recent, row.no_repeat_ngram_size), seen, nowhere),
         torch.where(_completes_phrase(phrases, recent), phrases[:, :, 0], nowhere),
-        torch.where(generated == 0, tables.banned_first, nowhere),
-        torch.where(generated < row.min_new_tokens, spec.stop_token, nowhere),
+        torch.where(generated == 0, processors.begin_suppressed, nowhere),
+        torch.where(generated < row.min_new_tokens, spec.eos_token_id, nowhere),
     ]
     scores = scores.scatter(1, torch.cat(bans, dim=1), -torch.inf)
     return _apply_timestamp_rules(scores, row, history, recent, spec) if spec.timestamps else scores
@@ -123,14 +131,14 @@ def _apply_timestamp_rules(
     after_timestamp = (generated >= 1) & (recent[:, :1] >= times.first)
     opened = after_timestamp & ((generated < 2) | (recent[:, 1:2] >= times.first))
     closed = after_timestamp & ~opened
-    in_text = torch.arange(spec.max_tokens, device=scores.device) >= row.prompt_length
+    in_text = torch.arange(spec.max_target_positions, device=scores.device) >= row.prompt_length
     last = torch.where(in_text, history, NO_TOKEN).amax(dim=1, keepdim=True)  # They are highest.
     earliest = torch.where(closed, last, last + 1).clamp(min=times.first)
-    latest = torch.where(starting, times.first + times.max_initial, spec.vocab)
+    latest = torch.where(starting, times.first + times.max_initial, spec.vocab_size)
 
     # Words stand or fall together, so only the few tokens after them need a mask each.
-    words, rest = scores[:, : spec.stop_token], scores[:, spec.stop_token :]
-    token = torch.arange(spec.stop_token, scores.shape[1], device=scores.device)
+    words, rest = scores[:, : spec.eos_token_id], scores[:, spec.eos_token_id :]
+    token = torch.arange(spec.eos_token_id, scores.shape[1], device=scores.device)
     timely = ~opened & (token >= earliest) & (token <= latest)
     special = ~starting & (token < times.off)
     no_words = starting | closed

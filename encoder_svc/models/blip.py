@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cache_daemon.kv_cache import Pool
-from encoder_svc.layers import CrossProjection, EncoderLayer, Window
+from cache_daemon.kv_cache import KVCache
+from encoder_svc.layers import CrossProjection, EncoderInput, EncoderLayer
 from model_runtime.config import ReplicaConfig
 from model_runtime.families.blip import BlipSpec
 from model_runtime.weights import Weights
@@ -15,10 +15,12 @@ from model_runtime.weights import Weights
 class BlipEncoder:
     cached_tail = False
 
-    def __init__(self, config: ReplicaConfig, spec: BlipSpec, weights: Weights, pool: Pool) -> None:
+    def __init__(
+        self, config: ReplicaConfig, spec: BlipSpec, weights: Weights, kv_cache: KVCache
+    ) -> None:
         self._spec = spec
         self._runtime = weights.runtime
-        self._pool = pool
+        self._kv_cache = kv_cache
         self._mean = torch.tensor(spec.image_mean, device=self._runtime.device)
         self._std = torch.tensor(spec.image_std, device=self._runtime.device)
         name = "vision_model.embeddings"
@@ -28,25 +30,25 @@ class BlipEncoder:
         )
         self._class = weights.tensor(f"{name}.class_embedding")
         self._positions = weights.tensor(f"{name}.position_embedding")
-        self._layers = [_layer(spec, weights, i) for i in range(spec.encoder.layers)]
+        self._layers = [_layer(spec, weights, i) for i in range(spec.encoder.num_layers)]
         crosses = (
             f"text_decoder.bert.encoder.layer.{i}.crossattention.self"
-            for i in range(spec.decoder.layers)
+            for i in range(spec.decoder.num_layers)
         )
         self._cross = CrossProjection(
-            weights.norm("vision_model.post_layernorm", spec.encoder.norm_eps),
+            weights.norm("vision_model.post_layernorm", spec.encoder.layer_norm_eps),
             [weights.linear(f"{name}.key", f"{name}.value") for name in crosses],
         )
 
-    def blank(self) -> Window:
-        return Window(bytes(3 * self._spec.image_size**2))
+    def blank(self) -> EncoderInput:
+        return EncoderInput(bytes(3 * self._spec.image_size**2))
 
-    def check(self, window: Window) -> None:
+    def check(self, window: EncoderInput) -> None:
         size = self._spec.image_size
         if len(window.media) != 3 * size**2:
             raise ValueError(f"an image is {size} x {size} pixels of 8-bit RGB")
 
-    def encode(self, windows: Sequence[Window]) -> Tensor:
+    def encode(self, windows: Sequence[EncoderInput]) -> Tensor:
         patch = self._spec.patch_size
         grid = self._spec.image_size // patch
         data = bytearray().join(window.media for window in windows)
@@ -60,13 +62,13 @@ class BlipEncoder:
         return x
 
     def write(self, encoded: Tensor, slots: Sequence[int]) -> None:
-        self._cross.write(encoded, self._pool, slots)
+        self._cross.write(encoded, self._kv_cache, slots)
 
 
 def _layer(spec: BlipSpec, weights: Weights, index: int) -> EncoderLayer:
-    name, eps = f"vision_model.encoder.layers.{index}", spec.encoder.norm_eps
+    name, eps = f"vision_model.encoder.layers.{index}", spec.encoder.layer_norm_eps
     return EncoderLayer(
-        heads=spec.encoder.heads,
+        heads=spec.encoder.num_heads,
         attention_norm=weights.norm(f"{name}.layer_norm1", eps),
         qkv=weights.linear(f"{name}.self_attn.qkv"),
         out=weights.linear(f"{name}.self_attn.projection"),

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.audio_utils import mel_filter_bank
 
-from cache_daemon.kv_cache import Pool
-from encoder_svc.layers import CrossProjection, EncoderLayer, Window
+from cache_daemon.kv_cache import KVCache
+from encoder_svc.layers import CrossProjection, EncoderInput, EncoderLayer
 from model_runtime.config import ReplicaConfig
 from model_runtime.devices import Runtime
 from model_runtime.families.whisper import (
@@ -60,18 +60,18 @@ _BEAR_THE_TAIL = {(6, 512)}
 
 class WhisperEncoder:
     def __init__(
-        self, config: ReplicaConfig, spec: WhisperSpec, weights: Weights, pool: Pool
+        self, config: ReplicaConfig, spec: WhisperSpec, weights: Weights, kv_cache: KVCache
     ) -> None:
         self._runtime = weights.runtime
-        self._pool = pool
-        self._log_mel = LogMel(spec.mel_bins, weights.runtime.device)
+        self._kv_cache = kv_cache
+        self._log_mel = LogMel(spec.num_mel_bins, weights.runtime.device)
         self._conv1 = weights.input_linear(*_as_linear(weights, "model.encoder.conv1"))
         self._conv2 = make_linear(*_as_linear(weights, "model.encoder.conv2"), weights.runtime)
         self._positions = weights.tensor("model.encoder.embed_positions.weight")
-        self._layers = [_layer(spec, weights, i) for i in range(spec.encoder.layers)]
-        crosses = (f"model.decoder.layers.{i}.encoder_attn" for i in range(spec.decoder.layers))
+        self._layers = [_layer(spec, weights, i) for i in range(spec.encoder.num_layers)]
+        crosses = (f"model.decoder.layers.{i}.encoder_attn" for i in range(spec.decoder.num_layers))
         self._cross = CrossProjection(
-            weights.norm("model.encoder.layer_norm", spec.encoder.norm_eps),
+            weights.norm("model.encoder.layer_norm", spec.encoder.layer_norm_eps),
             [weights.linear(f"{name}.k_proj", f"{name}.v_proj") for name in crosses],
         )
         self.cached_tail = _uses_tail(config, spec, self._runtime)
@@ -79,14 +79,14 @@ class WhisperEncoder:
         if self.cached_tail:
             self._encode_silence(spec)
 
-    def blank(self) -> Window:
-        return Window(bytes(4 * SAMPLES_PER_POSITION))
+    def blank(self) -> EncoderInput:
+        return EncoderInput(bytes(4 * SAMPLES_PER_POSITION))
 
-    def check(self, window: Window) -> None:
+    def check(self, window: EncoderInput) -> None:
         if len(window.media) % 4 or len(window.media) > 4 * WINDOW_SAMPLES:
             raise ValueError("a window of audio is up to 30 s of float32 samples at 16 kHz")
 
-    def encode(self, windows: Sequence[Window]) -> Tensor:
+    def encode(self, windows: Sequence[EncoderInput]) -> Tensor:
         positions = max(map(self._positions_for, windows))
         samples = np.zeros((len(windows), positions * SAMPLES_PER_POSITION), np.float32)
         for row, window in zip(samples, windows, strict=True):
@@ -97,12 +97,12 @@ class WhisperEncoder:
         return x
 
     def write(self, encoded: Tensor, slots: Sequence[int]) -> None:
-        self._cross.write(encoded, self._pool, slots)
+        self._cross.write(encoded, self._kv_cache, slots)
         if (end := encoded.shape[1]) < len(self._positions):
             for slot in slots:
-                self._pool.cross[:, :, slot, :, end:] = self._silent_slot[:, :, 0, :, end:]
+                self._kv_cache.cross_kv[:, :, slot, :, end:] = self._silent_slot[:, :, 0, :, end:]
 
-    def _positions_for(self, window: Window) -> int:
+    def _positions_for(self, window: EncoderInput) -> int:
         if window.full or not self.cached_tail:
             return len(self._positions)
         heard = math.ceil(len(window.media) / 4 / SAMPLES_PER_POSITION)
@@ -114,13 +114,13 @@ class WhisperEncoder:
         return x + self._positions[: x.shape[1]]
 
     def _encode_silence(self, spec: WhisperSpec) -> None:
-        shape = (1, 2 * spec.window_positions, spec.mel_bins)
+        shape = (1, 2 * spec.max_source_positions, spec.num_mel_bins)
         x = self._embed(torch.full(shape, _SILENCE, device=self._runtime.device))
         for layer in self._layers:
             self._tails.append(layer.project(x)[0, :, 1:].clone())
             x = layer(x)
-        self._silent_slot = torch.empty_like(self._pool.cross[:, :, :1])
-        self._cross.write(x, Pool(self._silent_slot, self._pool.selves), [0])
+        self._silent_slot = torch.empty_like(self._kv_cache.cross_kv[:, :, :1])
+        self._cross.write(x, KVCache(self._silent_slot, self._kv_cache.self_kv), [0])
 
 
 def _uses_tail(config: ReplicaConfig, spec: WhisperSpec, runtime: Runtime) -> bool:
@@ -131,7 +131,7 @@ def _uses_tail(config: ReplicaConfig, spec: WhisperSpec, runtime: Runtime) -> bo
     if config.cached_tail is not None:
         return config.cached_tail
     tuned = config.precision == "auto" and runtime.precision == "int8"
-    return tuned and (spec.encoder.layers, spec.encoder.width) in _BEAR_THE_TAIL
+    return tuned and (spec.encoder.num_layers, spec.encoder.hidden_size) in _BEAR_THE_TAIL
 
 
 def _as_linear(weights: Weights, name: str) -> tuple[Tensor, Tensor]:
@@ -146,9 +146,9 @@ def _convolve(linear: Linear, x: Tensor, stride: int) -> Tensor:
 
 
 def _layer(spec: WhisperSpec, weights: Weights, index: int) -> EncoderLayer:
-    name, eps = f"model.encoder.layers.{index}", spec.encoder.norm_eps
+    name, eps = f"model.encoder.layers.{index}", spec.encoder.layer_norm_eps
     return EncoderLayer(
-        heads=spec.encoder.heads,
+        heads=spec.encoder.num_heads,
         attention_norm=weights.norm(f"{name}.self_attn_layer_norm", eps),
         qkv=weights.linear(*(f"{name}.self_attn.{part}_proj" for part in "qkv")),
         out=weights.linear(f"{name}.self_attn.out_proj"),

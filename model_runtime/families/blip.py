@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from model_runtime.config import ModelSpec, Stack
+from model_runtime.config import ModelSpec, TransformerConfig
 from model_runtime.folder import Folder
 
 # transformers leaves out of config.json what equals its defaults.
@@ -53,14 +53,14 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> BlipSpec:
     processor = folder.json("preprocessor_config.json")
     processor |= folder.json("processor_config.json").get("image_processor", {})
     return BlipSpec(
-        encoder=_stack(vision),
-        decoder=_stack(text),
-        vocab=text["vocab_size"],
-        max_tokens=text["max_position_embeddings"],
-        window_positions=(vision["image_size"] // vision["patch_size"]) ** 2 + 1,
-        start_token=text["bos_token_id"],
+        encoder=_transformer(vision),
+        decoder=_transformer(text),
+        vocab_size=text["vocab_size"],
+        max_target_positions=text["max_position_embeddings"],
+        max_source_positions=(vision["image_size"] // vision["patch_size"]) ** 2 + 1,
+        decoder_start_token_id=text["bos_token_id"],
         # Captions end at [SEP]; the config's eos_token_id is never generated.
-        stop_token=text["sep_token_id"],
+        eos_token_id=text["sep_token_id"],
         image_size=vision["image_size"],
         patch_size=vision["patch_size"],
         resample=processor.get("resample", _BICUBIC),
@@ -69,11 +69,11 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> BlipSpec:
     )
 
 
-def _stack(config: dict[str, Any]) -> Stack:
-    return Stack(
-        layers=config["num_hidden_layers"],
-        width=config["hidden_size"],
-        heads=config["num_attention_heads"],
-        hidden=config["intermediate_size"],
-        norm_eps=config["layer_norm_eps"],
+def _transformer(config: dict[str, Any]) -> TransformerConfig:
+    return TransformerConfig(
+        num_layers=config["num_hidden_layers"],
+        hidden_size=config["hidden_size"],
+        num_heads=config["num_attention_heads"],
+        intermediate_size=config["intermediate_size"],
+        layer_norm_eps=config["layer_norm_eps"],
     )

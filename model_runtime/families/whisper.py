@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from model_runtime.config import ModelSpec, Stack, Timestamps
+from model_runtime.config import ModelSpec, Timestamps, TransformerConfig
 from model_runtime.folder import Folder
 
 SAMPLE_RATE = 16_000
@@ -25,7 +25,7 @@ class WhisperSpec(ModelSpec):
     kind = "speech"
 
     timestamps: Timestamps
-    mel_bins: int
+    num_mel_bins: int
     # Token by code, such as "en". Empty for an English-only model, whose prompt names neither a
     # language nor a task.
     languages: dict[str, int]
@@ -48,7 +48,7 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
             raise folder.error(f"its tokenizer lacks the token <|{name}|>")
         return found
 
-    decoder = _stack(config, "decoder")
+    decoder = _transformer(config, "decoder")
     if config["max_source_positions"] * SAMPLES_PER_POSITION != WINDOW_SAMPLES:
         raise folder.error("only a window of 30 s (max_source_positions 1500) is supported")
     multilingual = generation.get("is_multilingual", config["vocab_size"] >= _MULTILINGUAL_VOCAB)
@@ -57,22 +57,22 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
     if generation.get("no_timestamps_token_id", no_timestamps) != no_timestamps:
         raise folder.error("its tokenizer is another Whisper's; copy that of its own base model")
     return WhisperSpec(
-        encoder=_stack(config, "encoder"),
+        encoder=_transformer(config, "encoder"),
         decoder=decoder,
-        vocab=config["vocab_size"],
-        max_tokens=config["max_target_positions"],
-        window_positions=config["max_source_positions"],
-        start_token=token("startoftranscript"),
-        stop_token=token("endoftext"),
-        suppressed_tokens=tuple(generation.get("suppress_tokens") or ()),
-        suppressed_first_tokens=tuple(generation.get("begin_suppress_tokens") or ()),
+        vocab_size=config["vocab_size"],
+        max_target_positions=config["max_target_positions"],
+        max_source_positions=config["max_source_positions"],
+        decoder_start_token_id=token("startoftranscript"),
+        eos_token_id=token("endoftext"),
+        suppress_tokens=tuple(generation.get("suppress_tokens") or ()),
+        begin_suppress_tokens=tuple(generation.get("begin_suppress_tokens") or ()),
         timestamps=Timestamps(
             first=no_timestamps + 1,
             off=no_timestamps,
             max_initial=generation.get("max_initial_timestamp_index") or 50,
         ),
         alignment_heads=_alignment_heads(generation, decoder),
-        mel_bins=config["num_mel_bins"],
+        num_mel_bins=config["num_mel_bins"],
         languages=_languages(tokenizer) if multilingual else {},
         translates=multilingual and _has_learnt_to_translate(config, generation),
         transcribe_token=token("transcribe"),
@@ -83,13 +83,13 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
     )
 
 
-def _stack(config: dict[str, Any], half: str) -> Stack:
-    return Stack(
-        layers=config[f"{half}_layers"],
-        width=config["d_model"],
-        heads=config[f"{half}_attention_heads"],
-        hidden=config[f"{half}_ffn_dim"],
-        norm_eps=1e-5,
+def _transformer(config: dict[str, Any], half: str) -> TransformerConfig:
+    return TransformerConfig(
+        num_layers=config[f"{half}_layers"],
+        hidden_size=config["d_model"],
+        num_heads=config[f"{half}_attention_heads"],
+        intermediate_size=config[f"{half}_ffn_dim"],
+        layer_norm_eps=1e-5,
     )
 
 
@@ -109,11 +109,15 @@ def _languages(tokenizer: Tokenizer) -> dict[str, int]:
     }
 
 
-def _alignment_heads(generation: dict[str, Any], decoder: Stack) -> tuple[tuple[int, int], ...]:
+def _alignment_heads(
+    generation: dict[str, Any], decoder: TransformerConfig
+) -> tuple[tuple[int, int], ...]:
     named = tuple((layer, head) for layer, head in generation.get("alignment_heads") or ())
-    if named and all(layer < decoder.layers and head < decoder.heads for layer, head in named):
+    if named and all(
+        layer < decoder.num_layers and head < decoder.num_heads for layer, head in named
+    ):
         return named
     # A distilled model often keeps its teacher's list, which says nothing about its own heads.
-    upper_half = range(decoder.layers // 2, decoder.layers)
-    heads = [(layer, head) for layer in upper_half for head in range(decoder.heads)]
+    upper_half = range(decoder.num_layers // 2, decoder.num_layers)
+    heads = [(layer, head) for layer in upper_half for head in range(decoder.num_heads)]
     return tuple(heads[:: math.ceil(len(heads) / _MOST_GUESSED_HEADS)])

@@ -7,13 +7,13 @@ from model_runtime.config import CANDIDATES, MAX_PHRASE_TOKENS, MAX_PHRASES
 from slotstream.errors import invalid
 from slotstream.gateway.models import ServedModel
 from slotstream.gateway.text import encode_text
-from slotstream_protos.internal.decoder_pb2 import Phrase, Rules
+from slotstream_protos.internal.decoder_pb2 import Phrase, SamplingParams
 from slotstream_protos.v1.decoding_pb2 import Decoding
 
 
-def read_rules(model: ServedModel, decoding: Decoding) -> Rules:
+def read_sampling_params(model: ServedModel, decoding: Decoding) -> SamplingParams:
     """What the request leaves unset stays unset, except the seed of a request that samples."""
-    longest = model.spec.max_tokens - 1
+    longest = model.spec.max_target_positions - 1
     ranges: dict[str, tuple[float, float]] = {
         "num_beams": (1, model.max_beams),
         "max_new_tokens": (1, longest),
@@ -40,7 +40,7 @@ def read_rules(model: ServedModel, decoding: Decoding) -> Rules:
         if decoding.num_beams > 1:
             raise invalid("beam search does not sample: set either num_beams or a temperature")
         given.setdefault("seed", secrets.randbits(63))
-    return Rules(suppressed=_phrases(model, given.pop("suppress_words", ())), **given)
+    return SamplingParams(suppressed=_phrases(model, given.pop("suppress_words", ())), **given)
 
 
 def _phrases(model: ServedModel, words: Sequence[str]) -> list[Phrase]:

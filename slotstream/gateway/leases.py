@@ -16,7 +16,7 @@ from slotstream_protos.internal.decoder_pb2 import (
     DecodeRequest,
     DecodeResponse,
     Probe,
-    Rules,
+    SamplingParams,
 )
 from slotstream_protos.internal.encoder_pb2 import EncodeRequest
 
@@ -77,13 +77,13 @@ class Lease:
     async def decode(
         self,
         prompt: Sequence[int],
-        rules: Rules,
+        params: SamplingParams,
         first_sequence: int = 0,
         probe: Probe | None = None,
     ) -> AsyncGenerator[DecodeResponse, None]:
         """The last response, and only that one, has `finish`."""
         request = DecodeRequest(
-            lease=self._id, prompt=prompt, first_sequence=first_sequence, rules=rules, probe=probe
+            lease=self._id, prompt=prompt, first_sequence=first_sequence, params=params, probe=probe
         )
         async with self._failures():
             call = self._start(self._replica.decoder.Decode, request)

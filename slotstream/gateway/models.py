@@ -78,7 +78,7 @@ class Catalog:
             ready_replicas=replicas,
             limits=models_pb2.ModelLimits(
                 max_beams=model.max_beams,
-                max_tokens=spec.max_tokens,
+                max_tokens=spec.max_target_positions,
                 max_upload_bytes=settings.max_upload_bytes,
                 max_message_bytes=min(MAX_MESSAGE_BYTES, settings.max_upload_bytes),
             ),

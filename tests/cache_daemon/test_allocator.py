@@ -3,7 +3,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from cache_daemon.allocator import MAX_OVERTAKES, Ledger
+from cache_daemon.allocator import MAX_OVERTAKES, SlotAllocator
 
 CROSS, SELVES = 3, 6
 WRITERS = st.sampled_from(["encoder", "decoder"])
@@ -14,7 +14,7 @@ class Leases(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.ledger = Ledger(CROSS, SELVES)
+        self.allocator = SlotAllocator(CROSS, SELVES)
         self.all = []
         self.media = {}  # of each lease
         self.ended = set()
@@ -24,11 +24,11 @@ class Leases(RuleBasedStateMachine):
         self.passed = {}  # how many later leases were granted before each
 
     def grant(self):
-        for lease in self.ledger.grant():
+        for lease in self.allocator.grant():
             if lease.cross.content:
                 assert self.cross_holds[lease.cross.index] == self.media[lease]
-            self.self_holds[lease.selves[0]] = lease
-            for other in self.ledger.waiting:
+            self.self_holds[lease.self_slots[0]] = lease
+            for other in self.allocator.waiting:
                 self.passed[other] += other.generation < lease.generation
 
     def owners(self):
@@ -42,7 +42,7 @@ class Leases(RuleBasedStateMachine):
         urgent=st.booleans(),
     )
     def lease(self, beams, media, reuse, urgent):
-        lease = self.ledger.request("r", beams, bytes([media]) if reuse else b"", urgent)
+        lease = self.allocator.request("r", beams, bytes([media]) if reuse else b"", urgent)
         self.all.append(lease)
         self.media[lease], self.passed[lease] = media, 0
         self.grant()
@@ -51,7 +51,7 @@ class Leases(RuleBasedStateMachine):
     @rule(data=st.data(), writer=WRITERS)
     def attach(self, data, writer):
         lease = data.draw(st.sampled_from(self.all))
-        allowed = self.ledger.attach(lease.generation, writer)
+        allowed = self.allocator.attach(lease.generation, writer)
         assert bool(allowed) == (lease.cross is not None and lease not in self.ended)
         if allowed:
             self.attached.append((lease, writer))
@@ -64,14 +64,16 @@ class Leases(RuleBasedStateMachine):
         encodes = writer == "encoder" and not lease.cross.content
         if encodes:
             self.cross_holds[lease.cross.index] = self.media[lease]
-        self.ledger.detach(lease.generation, writer, content=int(encodes))
+        self.allocator.detach(lease.generation, writer, content=int(encodes))
         self.grant()
 
     @precondition(lambda self: self.attached)
     @rule(data=st.data())
     def fork(self, data):
         lease, _ = data.draw(st.sampled_from(self.attached))
-        self.self_holds[data.draw(st.sampled_from(lease.selves))] = self.self_holds[lease.selves[0]]
+        self.self_holds[data.draw(st.sampled_from(lease.self_slots))] = self.self_holds[
+            lease.self_slots[0]
+        ]
 
     @precondition(lambda self: self.all)
     @rule(data=st.data(), evict=st.booleans())
@@ -79,7 +81,7 @@ class Leases(RuleBasedStateMachine):
         lease = data.draw(st.sampled_from(self.all))
         if lease not in self.ended:
             self.ended.add(lease)
-            (self.ledger.evict if evict else self.ledger.release)(lease)
+            (self.allocator.evict if evict else self.allocator.release)(lease)
             self.grant()
 
     @rule(writer=WRITERS)
@@ -88,18 +90,18 @@ class Leases(RuleBasedStateMachine):
             if who == writer == "encoder" and not lease.cross.content:
                 self.cross_holds[lease.cross.index] = "half written"
         self.attached = [pair for pair in self.attached if pair[1] != writer]
-        self.ledger.bury(writer)
+        self.allocator.release_dead_writer(writer)
         self.grant()
 
     @invariant()
     def every_self_slot_has_one_owner_or_is_free(self):
-        held = [slot for lease in self.owners() for slot in lease.selves]
-        assert sorted(held + self.ledger.free_selves) == list(range(SELVES))
-        assert all(self.self_holds[lease.selves[0]] is lease for lease in self.owners())
+        held = [slot for lease in self.owners() for slot in lease.self_slots]
+        assert sorted(held + self.allocator.free_self_slots) == list(range(SELVES))
+        assert all(self.self_holds[lease.self_slots[0]] is lease for lease in self.owners())
 
     @invariant()
     def a_cross_slot_is_shared_only_when_written_and_only_for_the_same_media(self):
-        for cross in self.ledger.cross:
+        for cross in self.allocator.cross:
             users = [lease for lease in self.owners() if lease.cross is cross]
             assert cross.users == len(users)
             if len(users) > 1:
@@ -114,10 +116,10 @@ class Leases(RuleBasedStateMachine):
             self.writer_dies(writer)
         while owners := self.owners():
             self.ended.add(owners[0])
-            self.ledger.release(owners[0])
+            self.allocator.release(owners[0])
             self.grant()
-        assert not self.ledger.waiting and not self.ledger.granted
-        assert len(self.ledger.free_selves) == SELVES
+        assert not self.allocator.waiting and not self.allocator.granted
+        assert len(self.allocator.free_self_slots) == SELVES
 
 
 TestLeases = Leases.TestCase
@@ -127,29 +129,29 @@ TestLeases.settings = settings(
 
 
 def test_urgent_leases_go_first_but_not_for_ever():
-    ledger = Ledger(1, 1)
-    holder = ledger.request("holder", 1)
-    ledger.grant()
-    ledger.request("batch", 1)
+    allocator = SlotAllocator(1, 1)
+    holder = allocator.request("holder", 1)
+    allocator.grant()
+    allocator.request("batch", 1)
     order = []
     for _ in range(MAX_OVERTAKES + 2):
-        ledger.request("live", 1, urgent=True)
-        ledger.release(holder)
-        (holder,) = ledger.grant()
+        allocator.request("live", 1, urgent=True)
+        allocator.release(holder)
+        (holder,) = allocator.grant()
         order.append(holder.request_id)
     assert order == ["live"] * MAX_OVERTAKES + ["batch", "live"]
 
 
 def test_the_cached_slot_unused_for_longest_makes_room():
-    ledger = Ledger(2, 2)
+    allocator = SlotAllocator(2, 2)
 
     def was_cached(key):
-        lease = ledger.request("r", 1, key)
-        ledger.grant()
+        lease = allocator.request("r", 1, key)
+        allocator.grant()
         cached = bool(lease.cross.content)
-        ledger.attach(lease.generation, "encoder")
-        ledger.detach(lease.generation, "encoder", content=1)
-        ledger.release(lease)
+        allocator.attach(lease.generation, "encoder")
+        allocator.detach(lease.generation, "encoder", content=1)
+        allocator.release(lease)
         return cached
 
     hits = [was_cached(key) for key in (b"a", b"b", b"a", b"c", b"a", b"b")]
@@ -158,4 +160,4 @@ def test_the_cached_slot_unused_for_longest_makes_room():
 
 def test_more_beams_than_the_pool_holds_are_refused_with_the_limit():
     with pytest.raises(ValueError, match="has 4 self slots"):
-        Ledger(2, 4).request("r", 5)
+        SlotAllocator(2, 4).request("r", 5)

@@ -14,7 +14,7 @@ import torch
 from benchmarks import random_models
 from benchmarks.processes import ReplicaClient, ReplicaProcesses
 from cache_daemon import service
-from cache_daemon.writer import StaleLease, Writer
+from cache_daemon.writer import CacheWriter, StaleLease
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig, StartupError
 from model_runtime.devices import Runtime, choose_runtime
@@ -78,7 +78,7 @@ async def own_daemon(config):
 
 async def test_a_stale_leases_writes_are_dropped_with_a_warning(config, caplog):
     async with own_daemon(config) as (address, client):
-        writer = await Writer.connect("encoder", choose_runtime(config), address, "token")
+        writer = await CacheWriter.connect("encoder", choose_runtime(config), address, "token")
         async with client.lease("old") as old:
             await evict(client, "old")
             async with client.lease("new") as new:
@@ -187,23 +187,23 @@ async def test_a_writer_on_another_device_is_refused(replica):
 
     runtime = Elsewhere(torch.device("cpu"), "float32")
     with pytest.raises(StartupError, match="on device GPU-1234, and the pool on cpu"):
-        await Writer.connect("encoder", runtime, replica.addresses["cache"], replica.token)
+        await CacheWriter.connect("encoder", runtime, replica.addresses["cache"], replica.token)
 
 
 async def test_start_up_stops_if_the_pool_turns_out_to_be_a_copy(config, monkeypatch):
     from cache_daemon import kv_cache as sharing
     from cache_daemon import writer
-    from cache_daemon.kv_cache import Pool
+    from cache_daemon.kv_cache import KVCache
 
     def copy_pool(handle, epoch):
-        pool = sharing.map_pool(handle, epoch)
-        return Pool(pool.cross.clone(), pool.selves.clone())
+        kv_cache = sharing.map_kv_cache(handle, epoch)
+        return KVCache(kv_cache.cross_kv.clone(), kv_cache.self_kv.clone())
 
-    monkeypatch.setattr(writer, "map_pool", copy_pool)
+    monkeypatch.setattr(writer, "map_kv_cache", copy_pool)
     async with own_daemon(config) as (address, _):
         arguments = choose_runtime(config), address, "token"
-        encoder = await Writer.connect("encoder", *arguments)
-        decoder = await Writer.connect("decoder", *arguments)
+        encoder = await CacheWriter.connect("encoder", *arguments)
+        decoder = await CacheWriter.connect("decoder", *arguments)
         encoder.leave_mark()
         with pytest.raises(StartupError, match="decoder cannot read what the encoder wrote"):
             await decoder.expect_mark("encoder")

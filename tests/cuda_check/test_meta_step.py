@@ -8,12 +8,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cache_daemon.kv_cache import Layout, Pool
+from cache_daemon.kv_cache import KVCache, KVCacheLayout
 from decoder_svc import step as step_module
 from decoder_svc.attention import REFERENCE, triton_attention
 from decoder_svc.models import load_decoder
 from decoder_svc.rows import OUTPUT_WIDTH, Row
-from decoder_svc.sampling.logits_processors import Tables
+from decoder_svc.sampling.logits_processors import LogitsProcessorState
 from model_runtime.devices import Runtime
 
 pytestmark = pytest.mark.cuda_check
@@ -57,8 +57,10 @@ class HostGuard(TorchFunctionMode):
 @pytest.fixture(scope="module")
 def decoder(toy):
     model = load_decoder(toy.checkpoint, Runtime(META, "float16"))
-    pool = Pool.allocate(Layout.of(toy.spec, torch.float16, 4, 8), META)
-    return step_module.Decoder(model, pool, Tables.create(toy.spec, 9, META), triton_attention())
+    kv_cache = KVCache.allocate(KVCacheLayout.of(toy.spec, torch.float16, 4, 8), META)
+    return step_module.StepState(
+        model, kv_cache, LogitsProcessorState.create(toy.spec, 9, META), triton_attention()
+    )
 
 
 def guarded_step(decoder, rows):

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from decoder_svc import runner as runner_module
 from decoder_svc.attention import REFERENCE
 from decoder_svc.graphs import bucket_sizes
-from decoder_svc.runner import Runner
+from decoder_svc.runner import ModelRunner
 from decoder_svc.step import step
 from model_runtime.config import ReplicaConfig, StartupError
 from model_runtime.devices import choose_runtime
@@ -41,17 +41,17 @@ def test_replayed_steps_give_the_eager_tokens_and_spare_rows_harm_no_slot(toy, e
     requests.append((1, toy.prompt, {"temperature": 1.0, "seed": 4, "max_new_tokens": 9}))
     requests.append((2, toy.prompt, {"allowed_tokens": (7, 8, 9), "max_new_tokens": 3}))
     expected = toy.run(*make_jobs(toy, requests))
-    runner = Runner(toy.model, toy.pool)
+    runner = ModelRunner(toy.model, toy.kv_cache)
     runner.use_graphs(trace_once)
     assert (runner.mode, runner.warnings) == ("cuda-graphs", [])
     toy.use(runner)
     jobs = make_jobs(toy, requests)
-    bystanders = slice(jobs[-1].slots[-1] + 1, toy.pool.scratch_self)
-    toy.pool.selves[:, :, bystanders] = 7
-    cross = toy.pool.cross.clone()
+    bystanders = slice(jobs[-1].slots[-1] + 1, toy.kv_cache.scratch_self)
+    toy.kv_cache.self_kv[:, :, bystanders] = 7
+    cross = toy.kv_cache.cross_kv.clone()
     assert toy.run(*jobs, gap=2) == expected
-    assert toy.pool.selves[:, :, bystanders].unique().tolist() == [7]
-    assert torch.equal(toy.pool.cross, cross)
+    assert toy.kv_cache.self_kv[:, :, bystanders].unique().tolist() == [7]
+    assert torch.equal(toy.kv_cache.cross_kv, cross)
 
 
 def test_a_value_frozen_by_capture_fails_the_self_test_loudly(
@@ -60,21 +60,21 @@ def test_a_value_frozen_by_capture_fails_the_self_test_loudly(
     def reads_on_the_host(decoder, inputs):
         return step(decoder, torch.from_numpy(inputs.numpy().copy()))
 
-    expected = toy.run(toy.job(toy.hold(0, [0]), toy.prompt, max_new_tokens=5))
+    expected = toy.run(toy.job(toy.lease(0, [0]), toy.prompt, max_new_tokens=5))
     monkeypatch.setattr(runner_module, "step", reads_on_the_host)
-    runner = Runner(toy.model, toy.pool)
+    runner = ModelRunner(toy.model, toy.kv_cache)
     runner.use_graphs(trace_once)
     assert runner.mode == "eager" and "differs from the eager step" in runner.warnings[0]
     assert [record.levelno for record in caplog.records] == [logging.ERROR]
     toy.use(runner)
-    assert toy.run(toy.job(toy.hold(0, [0]), toy.prompt, max_new_tokens=5)) == expected
+    assert toy.run(toy.job(toy.lease(0, [0]), toy.prompt, max_new_tokens=5)) == expected
 
 
 def test_a_kernel_that_reads_beyond_its_row_fails_the_self_test(toy):
-    def attend(queries, pool, layer, slots, positions):
-        return REFERENCE.attend(queries, pool, layer, slots, None)
+    def attend(queries, kv_cache, layer, slots, positions):
+        return REFERENCE.attend(queries, kv_cache, layer, slots, None)
 
-    runner = Runner(toy.model, toy.pool)
+    runner = ModelRunner(toy.model, toy.kv_cache)
     runner.use_kernel(lambda: dataclasses.replace(REFERENCE, name="faulty", attend=attend))
     assert runner.decoder.attention is REFERENCE and "self-test" in runner.warnings[0]
     runner.use_kernel(lambda: dataclasses.replace(REFERENCE, name="sound"))

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from decoder_svc import engine as engine_module
-from decoder_svc.engine import Engine
+from decoder_svc.engine import DecodeEngine
 
 
 @pytest.fixture
@@ -14,8 +14,8 @@ def waiting_engine(toy, monkeypatch):
     for bound in ("_LEAST_PATIENCE", "_MOST_PATIENCE"):
         monkeypatch.setattr(engine_module, bound, 3600)
     reports = queue.Queue()
-    engine = Engine(toy.runner, lambda batch: [reports.put(report) for report in batch])
-    engine.give_way(True)
+    engine = DecodeEngine(toy.runner, lambda batch: [reports.put(report) for report in batch])
+    engine.set_encoder_busy(True)
     thread = threading.Thread(target=engine.run)
     thread.start()
     yield engine, lambda: reports.get(timeout=30)
@@ -25,10 +25,10 @@ def waiting_engine(toy, monkeypatch):
 
 def test_text_waits_for_the_encoder_after_its_first_token(toy, waiting_engine):
     engine, next_report = waiting_engine
-    engine.submit(toy.job(toy.hold(0, [0]), toy.prompt, min_new_tokens=9, max_new_tokens=9))
+    engine.submit(toy.job(toy.lease(0, [0]), toy.prompt, min_new_tokens=9, max_new_tokens=9))
     report = next_report()
     assert (len(report.tokens), report.last, engine.steps) == (1, False, 1)
-    engine.give_way(False)
+    engine.set_encoder_busy(False)
     while not report.last:
         report = next_report()
     assert engine.steps == 9
@@ -36,8 +36,8 @@ def test_text_waits_for_the_encoder_after_its_first_token(toy, waiting_engine):
 
 def test_live_text_does_not_wait(toy, waiting_engine):
     engine, next_report = waiting_engine
-    job = toy.job(toy.hold(0, [0]), toy.prompt, min_new_tokens=9, max_new_tokens=9)
-    job.hold.urgent = True
+    job = toy.job(toy.lease(0, [0]), toy.prompt, min_new_tokens=9, max_new_tokens=9)
+    job.lease.urgent = True
     engine.submit(job)
     while not next_report().last:
         pass

@@ -15,18 +15,18 @@ OPTIONS = {"max_new_tokens": 6, "min_new_tokens": 6, "no_repeat_ngram_size": 1}
 
 def test_one_pool_serves_every_batch_size_in_any_order_at_the_same_addresses(toy):
     expected = [expected_tokens(toy.oracle, one, toy.prompt, OPTIONS) for one in toy.encoded]
-    addresses = toy.pool.cross.data_ptr(), toy.pool.selves.data_ptr()
+    addresses = toy.kv_cache.cross_kv.data_ptr(), toy.kv_cache.self_kv.data_ptr()
     for size in [8, 4, 2, 1, *range(24, 0, -2), *range(1, 24, 2)]:
         texts = toy.run(*make_jobs(toy, [(i % 4, toy.prompt, OPTIONS) for i in range(size)]))
         assert texts == [expected[i % 4] for i in range(size)]
-    pool = toy.runner.decoder.pool
-    assert (pool.cross.data_ptr(), pool.selves.data_ptr()) == addresses
+    kv_cache = toy.runner.decoder.kv_cache
+    assert (kv_cache.cross_kv.data_ptr(), kv_cache.self_kv.data_ptr()) == addresses
 
 
 def test_nothing_recompiles_after_warm_up(toy):
     rig = Rig(toy.checkpoint.folder.path, compile=True)
     assert (rig.runner.mode, rig.runner.warnings) == ("compiled", [])
-    rig.pool.cross.copy_(toy.pool.cross)
+    rig.kv_cache.cross_kv.copy_(toy.kv_cache.cross_kv)
     requests = mixed_requests(toy.spec, windows=4)
     requests += [
         (1, toy.prompt, OPTIONS | {"temperature": 0.8, "seed": 1, "top_p": 0.9}),
@@ -50,34 +50,34 @@ def test_each_position_is_computed_once(toy, extra, monkeypatch):
 
     monkeypatch.setattr(type(toy.model), "hidden", counting)
     prompt, before = toy.prompt + [111] * extra, toy.engine.scheduler.positions
-    toy.run(toy.job(toy.hold(0, [0]), prompt, **OPTIONS))
+    toy.run(toy.job(toy.lease(0, [0]), prompt, **OPTIONS))
     assert computed == list(range(len(prompt) + 5))
     assert toy.engine.scheduler.positions - before == len(computed)
 
 
 def test_a_fork_carries_both_keys_and_values(toy):
-    toy.run(toy.job(toy.hold(0, [0]), toy.prompt, **OPTIONS))
-    selves = toy.pool.selves
-    selves[:, :, 1] = torch.nan
+    toy.run(toy.job(toy.lease(0, [0]), toy.prompt, **OPTIONS))
+    self_kv = toy.kv_cache.self_kv
+    self_kv[:, :, 1] = torch.nan
     fork(toy.runner.decoder, source=0, target=1, length=5)
-    assert torch.equal(selves[:, :, 1, :, :5], selves[:, :, 0, :, :5])
-    assert not torch.equal(selves[:, 0, 1, :, :5], selves[:, 1, 1, :, :5])
+    assert torch.equal(self_kv[:, :, 1, :, :5], self_kv[:, :, 0, :, :5])
+    assert not torch.equal(self_kv[:, 0, 1, :, :5], self_kv[:, 1, 1, :, :5])
 
 
 def test_prompts_of_different_lengths_share_a_batch_and_a_prefix_with_no_padding(toy):
     prefix = [*toy.prompt, *range(110, 130)]
     prompts = [[*prefix, 140], [*prefix, *range(150, 165)], [*prefix, 141, 142, 143]]
-    hold, before = toy.hold(2, [3, 4, 5]), toy.engine.scheduler.positions
-    texts = toy.run(*(toy.job(hold, prompt, i, **OPTIONS) for i, prompt in enumerate(prompts)))
+    lease, before = toy.lease(2, [3, 4, 5]), toy.engine.scheduler.positions
+    texts = toy.run(*(toy.job(lease, prompt, i, **OPTIONS) for i, prompt in enumerate(prompts)))
     assert texts == [expected_tokens(toy.oracle, toy.encoded[2], p, OPTIONS) for p in prompts]
     assert toy.engine.scheduler.positions - before == len(prefix) + (1 + 15 + 3) + 3 * 5
 
 
 def test_a_prefix_is_never_shared_between_media(toy):
     prompt = [*toy.prompt, *range(110, 130)]
-    toy.run(toy.job(toy.hold(0, [0]), prompt, **OPTIONS))
+    toy.run(toy.job(toy.lease(0, [0]), prompt, **OPTIONS))
     before = toy.engine.scheduler.reused_positions
-    (text,) = toy.run(toy.job(toy.hold(1, [0]), prompt, **OPTIONS))
+    (text,) = toy.run(toy.job(toy.lease(1, [0]), prompt, **OPTIONS))
     assert text == expected_tokens(toy.oracle, toy.encoded[1], prompt, OPTIONS)
     assert toy.engine.scheduler.reused_positions == before
 
@@ -85,35 +85,36 @@ def test_a_prefix_is_never_shared_between_media(toy):
 def test_slots_full_of_nans_do_not_harm_their_next_owners(toy):
     requests = mixed_requests(toy.spec, windows=4)
     clean = toy.run(*make_jobs(toy, requests))
-    toy.pool.cross.fill_(torch.nan)
-    toy.pool.selves.fill_(torch.nan)
+    toy.kv_cache.cross_kv.fill_(torch.nan)
+    toy.kv_cache.self_kv.fill_(torch.nan)
     for slot, media in enumerate(toy.windows):
         toy.encode(media, slot)
     assert toy.run(*make_jobs(toy, requests), gap=1) == clean
 
 
 def test_a_revoked_job_launches_nothing_more(toy):
-    job = toy.job(toy.hold(0, [0, 1, 2]), toy.prompt, num_beams=3, min_new_tokens=50)
+    job = toy.job(toy.lease(0, [0, 1, 2]), toy.prompt, num_beams=3, min_new_tokens=50)
     toy.engine.scheduler.add(job)
     for _ in range(4):
-        toy.engine.turn()
-    job.hold.revoked = True
-    toy.pool.selves[:, :, :3] = torch.arange(3.0).view(3, 1, 1, 1)
-    before = toy.pool.selves[:, :, :3].clone()
-    toy.run(toy.job(toy.hold(1, [3]), toy.prompt, **OPTIONS))
-    assert torch.equal(toy.pool.selves[:, :, :3], before)
+        toy.engine.step()
+    job.lease.revoked = True
+    toy.kv_cache.self_kv[:, :, :3] = torch.arange(3.0).view(3, 1, 1, 1)
+    before = toy.kv_cache.self_kv[:, :, :3].clone()
+    toy.run(toy.job(toy.lease(1, [3]), toy.prompt, **OPTIONS))
+    assert torch.equal(toy.kv_cache.self_kv[:, :, :3], before)
     assert [report.last for report in toy.reports if report.job is job].count(True) == 1
     assert not job.complete
 
 
 def test_transformers_own_decoder_reads_a_slot_as_its_cache(toy):
-    toy.pool.selves.zero_()  # Its attention masks what lies beyond the text, but still reads it.
-    job = toy.job(toy.hold(2, [5]), [*toy.prompt, 120, 121], max_new_tokens=4, min_new_tokens=4)
+    toy.kv_cache.self_kv.zero_()  # Its attention masks unused positions, but reads them.
+    job = toy.job(toy.lease(2, [5]), [*toy.prompt, 120, 121], max_new_tokens=4, min_new_tokens=4)
     (text,) = toy.run(job)
     length = len(job.prompt) + 2
-    cache = toy.pool.as_cache(slice(2, 3), slice(5, 6), length)
+    cache = toy.kv_cache.as_cache(slice(2, 3), slice(5, 6), length)
     assert (
-        cache.cross_attention_cache.layers[0].keys.data_ptr() == toy.pool.cross[0, 0, 2].data_ptr()
+        cache.cross_attention_cache.layers[0].keys.data_ptr()
+        == toy.kv_cache.cross_kv[0, 0, 2].data_ptr()
     )
     # With no encoder output to go by, all that it knows of the window is in the slot.
     unknown = torch.full_like(toy.encoded[2], torch.nan)

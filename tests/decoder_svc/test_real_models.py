@@ -58,7 +58,10 @@ def test_blip():
     windows = [np.asarray(p.resize((384, 384), Image.BICUBIC)).tobytes() for p in pictures]
 
     def prompt(text=""):
-        return [rig.spec.start_token, *tokenizer.encode(text, add_special_tokens=False).ids]
+        return [
+            rig.spec.decoder_start_token_id,
+            *tokenizer.encode(text, add_special_tokens=False).ids,
+        ]
 
     limit = {"max_new_tokens": 14}
     requests = [
@@ -77,4 +80,4 @@ def test_blip():
     ]
     expected = assert_equal_alone_and_mixed(rig, oracle, windows, requests)
     whole = oracle.model.generate(oracle.features(windows[:1]), **limit)[0].tolist()
-    assert [token for token in whole[1:] if token != rig.spec.stop_token] == expected[0]
+    assert [token for token in whole[1:] if token != rig.spec.eos_token_id] == expected[0]

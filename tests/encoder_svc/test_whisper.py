@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.random_models import start_prompt
 from benchmarks.rig import Rig
-from encoder_svc.layers import Window
+from encoder_svc.layers import EncoderInput
 from model_runtime import native
 from model_runtime.devices import has_avx2
 from tests.support import media
@@ -21,21 +21,21 @@ def tuned():
 
 
 def transcribe(rig, clip, full=False):
-    rig.pool.cross[:, :, 0] = torch.nan
+    rig.kv_cache.cross_kv[:, :, 0] = torch.nan
     rig.encode(clip.tobytes(), 0, full)
-    (tokens,) = rig.run(rig.job(rig.hold(0, [0]), start_prompt(rig.spec)))
+    (tokens,) = rig.run(rig.job(rig.lease(0, [0]), start_prompt(rig.spec)))
     return rig.checkpoint.tokenizer.decode(tokens).strip()
 
 
 def test_the_tuned_path_hears_the_same_with_the_cached_tail_and_without(tuned):
-    assert (tuned.runtime.precision, tuned.pool.cross.dtype) == ("int8", torch.float16)
+    assert (tuned.runtime.precision, tuned.kv_cache.cross_kv.dtype) == ("int8", torch.float16)
     clip = media.clip_a()
     assert transcribe(tuned, clip) == transcribe(tuned, clip, full=True) == media.TEXT_A
 
 
 def test_the_tail_spares_all_but_the_audio_and_a_margin(tuned):
     def positions(seconds, full=False):
-        return tuned.encoder.encode([Window(media.silence(seconds).tobytes(), full)]).shape[1]
+        return tuned.encoder.encode([EncoderInput(media.silence(seconds).tobytes(), full)]).shape[1]
 
     assert [positions(0), positions(2), positions(29), positions(2, True)] == [150, 250, 1500, 1500]
 
@@ -76,4 +76,4 @@ def test_without_a_compiler_the_same_step_runs_uncompiled_and_the_log_says_so(mo
 
 def test_a_window_of_over_30_seconds_is_refused_not_cut(tuned):
     with pytest.raises(ValueError, match="30 s"):
-        tuned.encoder.check(Window(media.silence(30.1).tobytes()))
+        tuned.encoder.check(EncoderInput(media.silence(30.1).tobytes()))

@@ -5,7 +5,7 @@ import grpc
 import pytest
 
 from slotstream.errors import SlotstreamError
-from slotstream.gateway.decoding import read_rules
+from slotstream.gateway.decoding import read_sampling_params
 from slotstream.gateway.models import Catalog
 from slotstream.settings import ModelEntry
 from slotstream_protos.v1.decoding_pb2 import Decoding
@@ -17,14 +17,14 @@ def tiny():
 
 
 def test_zero_differs_from_unset(tiny):
-    rules = read_rules(tiny, Decoding(length_penalty=0, seed=0, num_beams=3))
-    given = {field.name: value for field, value in rules.ListFields()}
+    params = read_sampling_params(tiny, Decoding(length_penalty=0, seed=0, num_beams=3))
+    given = {field.name: value for field, value in params.ListFields()}
     assert given == {"length_penalty": 0, "seed": 0, "num_beams": 3}
 
 
 def test_sampling_without_a_seed_gets_a_new_one_each_time(tiny):
-    assert len({read_rules(tiny, Decoding(temperature=1)).seed for _ in range(3)}) == 3
-    assert read_rules(tiny, Decoding(temperature=1, seed=0)).seed == 0
+    assert len({read_sampling_params(tiny, Decoding(temperature=1)).seed for _ in range(3)}) == 3
+    assert read_sampling_params(tiny, Decoding(temperature=1, seed=0)).seed == 0
 
 
 @pytest.mark.parametrize(
@@ -50,24 +50,24 @@ def test_sampling_without_a_seed_gets_a_new_one_each_time(tiny):
 )
 def test_an_option_out_of_range_is_refused_with_its_limit(tiny, options, words):
     with pytest.raises(SlotstreamError, match=words) as caught:
-        read_rules(tiny, Decoding(**options))
+        read_sampling_params(tiny, Decoding(**options))
     assert caught.value.code == grpc.StatusCode.INVALID_ARGUMENT
 
 
 def test_a_small_pool_lowers_the_limit_of_beams(tiny):
     small = dataclasses.replace(tiny, max_sequences=4)
-    assert read_rules(small, Decoding(num_beams=4)).num_beams == 4
+    assert read_sampling_params(small, Decoding(num_beams=4)).num_beams == 4
     with pytest.raises(SlotstreamError, match="from 1 to 4"):
-        read_rules(small, Decoding(num_beams=5))
+        read_sampling_params(small, Decoding(num_beams=5))
 
 
 def test_a_word_is_suppressed_at_the_start_of_a_sentence_and_in_its_middle(tiny):
-    rules = read_rules(tiny, Decoding(suppress_words=[" train ", ""]))
-    spellings = {tiny.tokenizer.decode(phrase.tokens) for phrase in rules.suppressed}
+    params = read_sampling_params(tiny, Decoding(suppress_words=[" train ", ""]))
+    spellings = {tiny.tokenizer.decode(phrase.tokens) for phrase in params.suppressed}
     assert spellings == {"train", " train", "Train", " Train"}
 
 
 def test_a_suppressed_word_that_looks_like_a_timestamp_stays_text(tiny):
-    phrases = read_rules(tiny, Decoding(suppress_words=["<|0.00|>"])).suppressed
+    phrases = read_sampling_params(tiny, Decoding(suppress_words=["<|0.00|>"])).suppressed
     assert {tiny.tokenizer.decode(phrase.tokens).strip() for phrase in phrases} == {"<|0.00|>"}
-    assert max(max(phrase.tokens) for phrase in phrases) < tiny.spec.stop_token
+    assert max(max(phrase.tokens) for phrase in phrases) < tiny.spec.eos_token_id

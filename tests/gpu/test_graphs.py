@@ -9,8 +9,8 @@ from benchmarks.step_timing import stepper
 from decoder_svc.alignment import align
 from decoder_svc.graphs import CudaCapture
 from decoder_svc.jobs import align_job
-from decoder_svc.runner import Runner
-from encoder_svc.layers import Window
+from decoder_svc.runner import ModelRunner
+from encoder_svc.layers import EncoderInput
 from model_runtime.checkpoint import open_checkpoint
 from tests.support.decoding import assert_logprobs_match, expected_tokens, make_jobs, mixed_requests
 
@@ -36,8 +36,8 @@ def captured_rig(folder, windows, precision, compile):
     rig = Rig(folder, device="cuda", precision=precision, compile=compile)
     assert rig.runner.warnings == []
     assert (rig.runner.mode, rig.runner.decoder.attention.name) == ("cuda-graphs", "triton")
-    rig.pool.selves[:, :, :-1] = torch.nan
-    rig.encoder.write(rig.encoder.encode([Window(media) for media in windows]), range(4))
+    rig.kv_cache.self_kv[:, :, :-1] = torch.nan
+    rig.encoder.write(rig.encoder.encode([EncoderInput(media) for media in windows]), range(4))
     return rig
 
 
@@ -52,7 +52,7 @@ def test_float32_graphs_give_transformers_tokens(folder, windows, oracle, encode
     expected = [expected_tokens(oracle, encoded[slot], *rest) for slot, *rest in requests]
     assert rig.run(*make_jobs(rig, requests), gap=2) == expected
 
-    fallback = Runner(rig.model, rig.pool)  # What runs if the kernel fails its self-test.
+    fallback = ModelRunner(rig.model, rig.kv_cache)  # What runs if the kernel fails its self-test.
     fallback.use_graphs(CudaCapture())
     assert (fallback.mode, fallback.decoder.attention.name) == ("cuda-graphs", "reference")
     rig.use(fallback)
@@ -65,7 +65,7 @@ def assert_follows_float32(rig, oracle, encoded, tolerance):
     jobs = make_jobs(rig, requests)
     rig.run(*jobs, gap=1)
     for job in jobs:
-        assert_logprobs_match(job, oracle, encoded[job.hold.cross_slot], tolerance)
+        assert_logprobs_match(job, oracle, encoded[job.lease.cross_slot], tolerance)
 
 
 def test_compiled_float16_graphs_follow_float32(half, oracle, encoded):
@@ -89,7 +89,7 @@ def test_compiled_rules_give_the_eager_rules_tokens(half):
     ]
     graphs = half.runner
     ours = half.run(*make_jobs(half, requests))
-    half.use(Runner(half.model, half.pool))
+    half.use(ModelRunner(half.model, half.kv_cache))
     theirs = half.run(*make_jobs(half, requests))
     half.use(graphs)
     assert ours == theirs
@@ -112,7 +112,7 @@ def test_a_step_is_one_graph_with_one_copy_each_way_and_no_new_memory(half):
 def test_words_align_on_the_device(half):
     if not half.spec.alignment_heads:
         pytest.skip("only speech is aligned")
-    job = align_job(half.spec, half.hold(0, [0]), start_prompt(half.spec), range(100, 190), 250)
+    job = align_job(half.spec, half.lease(0, [0]), start_prompt(half.spec), range(100, 190), 250)
     half.run(job)
     frames, probabilities = align(job.chunks)
     assert len(frames) == len(probabilities) + 1 == 91

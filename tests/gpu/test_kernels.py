@@ -18,16 +18,16 @@ def test_the_kernel_attends_by_slot(rows, heads, length, head_dim, dtype):
 
 
 def test_the_kernel_reaches_slots_beyond_32_bit_offsets():
-    pool = torch.empty((1, 2, 1200, 20, 1500, 64), dtype=torch.float16, device="cuda")
-    assert pool[0, 0].numel() > 2**31
-    pool[:, :, -1].normal_()
+    kv_cache = torch.empty((1, 2, 1200, 20, 1500, 64), dtype=torch.float16, device="cuda")
+    assert kv_cache[0, 0].numel() > 2**31
+    kv_cache[:, :, -1].normal_()
     slots, positions = torch.tensor([[1199], [1499]], device="cuda")
     queries, keys, values = torch.randn(3, 1, 20, 64, dtype=torch.float16, device="cuda")
-    triton_attention().store(keys, values, pool, 0, slots, positions)
-    assert torch.equal(pool[0, 1, -1, :, -1], values[0])
+    triton_attention().store(keys, values, kv_cache, 0, slots, positions)
+    assert torch.equal(kv_cache[0, 1, -1, :, -1], values[0])
     torch.testing.assert_close(
-        triton_attention().attend(queries, pool, 0, slots, None),
-        REFERENCE.attend(queries, pool, 0, slots, None),
+        triton_attention().attend(queries, kv_cache, 0, slots, None),
+        REFERENCE.attend(queries, kv_cache, 0, slots, None),
         atol=1e-2,
         rtol=0,
     )

@@ -64,9 +64,14 @@ def transcribe(folder, **options):
     """The rig, the prompt, and the tokens for clip A."""
     rig = Rig(folder, slots=1, self_slots=1)
     spec = rig.spec
-    prompt = [spec.start_token, spec.languages["en"], spec.transcribe_token, spec.timestamps.off]
+    prompt = [
+        spec.decoder_start_token_id,
+        spec.languages["en"],
+        spec.transcribe_token,
+        spec.timestamps.off,
+    ]
     rig.encode(clip_a().tobytes(), 0)
-    return rig, prompt, rig.run(rig.job(rig.hold(0, [0]), prompt, **options))[0]
+    return rig, prompt, rig.run(rig.job(rig.lease(0, [0]), prompt, **options))[0]
 
 
 def test_without_tokenizer_files_it_is_refused(folder):
@@ -120,7 +125,7 @@ def test_128_mel_bins_give_the_tokens_that_transformers_gives(folder):
     features = WhisperFeatureExtractor(128)(np.array(clip_a()), sampling_rate=RATE).input_features
     with torch.no_grad():
         logits = model(torch.tensor(features), decoder_input_ids=torch.tensor([prompt + tokens]))[0]
-    logits[..., list(rig.spec.suppressed_tokens)] = -torch.inf
+    logits[..., list(rig.spec.suppress_tokens)] = -torch.inf
     assert len(set(tokens)) > 1
     assert tokens == logits[0, len(prompt) - 1 : -1].argmax(dim=-1).tolist()
 
@@ -178,7 +183,7 @@ def test_weights_that_git_lfs_never_fetched_are_named(folder):
 
 def test_a_special_token_in_a_prompt_stays_text(tiny):
     tokens = tiny.tokenizer.encode("<|endoftext|>", add_special_tokens=False).ids
-    assert tiny.spec.stop_token not in tokens
+    assert tiny.spec.eos_token_id not in tokens
 
 
 def test_the_tokenizer_of_another_whisper_generation_is_refused(folder):

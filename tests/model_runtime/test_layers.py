@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from model_runtime import native
 from model_runtime.devices import has_avx2
-from model_runtime.layers import NativeInt8Linear, Norm, TorchInt8Linear
+from model_runtime.layers import LayerNorm, NativeInt8Linear, TorchInt8Linear
 
 pytestmark = pytest.mark.skipif(not has_avx2(), reason="needs AVX2")
 
@@ -26,7 +26,7 @@ def error(ours, exact):
 def test_int8_follows_float32_with_all_that_is_fused(layer, rows, inputs, outputs):
     weight, bias = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs)
     x, residual = 3 * torch.randn(rows, 2 * inputs)[:, :inputs] + 1, torch.randn(rows, outputs)
-    norm = Norm(torch.rand(inputs) + 0.5, torch.randn(inputs), 1e-5)
+    norm = LayerNorm(torch.rand(inputs) + 0.5, torch.randn(inputs), 1e-5)
     linear = layer(weight, bias)
     assert error(linear(x), F.linear(x, weight, bias)) < 0.025
     fused = linear(x, norm=norm, gelu=True, residual=residual)

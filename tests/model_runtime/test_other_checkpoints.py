@@ -21,7 +21,7 @@ def rewrite(path, change):
 
 def decode(rig, media):
     rig.encode(media, 0)
-    return rig.run(rig.job(rig.hold(0, [0]), random_models.start_prompt(rig.spec), **OPTIONS))[0]
+    return rig.run(rig.job(rig.lease(0, [0]), random_models.start_prompt(rig.spec), **OPTIONS))[0]
 
 
 def test_weights_in_pytorchs_own_format_give_the_same_tokens(tmp_path):
@@ -43,12 +43,12 @@ def test_an_english_only_whisper_gives_the_tokens_of_transformers_generate(tmp_p
     rig = Rig(tmp_path)
     oracle, media = Oracle(rig.checkpoint), random_models.random_media(rig.spec, seed=0)
     # Whisper's generate would start a new segment at any timestamp that random weights make up.
-    words = tuple(range(rig.spec.stop_token))
-    others = list(range(rig.spec.stop_token, rig.spec.vocab))
+    words = tuple(range(rig.spec.eos_token_id))
+    others = list(range(rig.spec.eos_token_id, rig.spec.vocab_size))
     expected = oracle.model.generate(oracle.features([media]), suppress_tokens=others, **OPTIONS)
     rig.encode(media, 0)
     prompt = random_models.start_prompt(rig.spec)
-    job = rig.job(rig.hold(0, [0]), prompt, allowed_tokens=words, **OPTIONS)
+    job = rig.job(rig.lease(0, [0]), prompt, allowed_tokens=words, **OPTIONS)
     assert (len(prompt), rig.spec.languages) == (2, {})
     assert rig.run(job) == expected.tolist()
 

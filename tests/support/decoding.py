@@ -33,10 +33,10 @@ def mixed_requests(spec, windows):
 
 
 def make_jobs(rig, requests):
-    slots = iter(range(rig.pool.scratch_self))
+    slots = iter(range(rig.kv_cache.scratch_self))
     return [
         rig.job(
-            rig.hold(cross, [next(slots) for _ in range(options.get("num_beams", 1))]),
+            rig.lease(cross, [next(slots) for _ in range(options.get("num_beams", 1))]),
             prompt,
             **options,
         )
@@ -58,8 +58,8 @@ def assert_logprobs_match(job, oracle, encoded, tolerance):
     """For rounded formats, in which a near tie may go either way: score our text with theirs."""
     result = job.search.result
     logits = oracle.logits(encoded, [*job.prompt, *result.tokens[:-1]])[len(job.prompt) - 1 :]
-    logits[:, list(oracle.spec.suppressed_tokens)] = -torch.inf
-    logits[0, list(oracle.spec.suppressed_first_tokens)] = -torch.inf
+    logits[:, list(oracle.spec.suppress_tokens)] = -torch.inf
+    logits[0, list(oracle.spec.begin_suppress_tokens)] = -torch.inf
     theirs = logits.log_softmax(dim=1)
     assert list(result.logprobs) == pytest.approx(
         theirs[range(len(theirs)), list(result.tokens)].tolist(), abs=tolerance

@@ -26,7 +26,7 @@ from slotstream_protos.internal import cache_pb2 as slotstream__protos_dot_inter
 from slotstream_protos.v1 import admin_pb2 as slotstream__protos_dot_v1_dot_admin__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(slotstream_protos/internal/decoder.proto\x12\x13slotstream.internal\x1a&slotstream_protos/internal/cache.proto\x1a slotstream_protos/v1/admin.proto\"\xba\x01\n\rDecodeRequest\x12+\n\x05lease\x18\x01 \x01(\x0b\x32\x1c.slotstream.internal.LeaseId\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12\x16\n\x0e\x66irst_sequence\x18\x03 \x01(\x05\x12)\n\x05rules\x18\x04 \x01(\x0b\x32\x1a.slotstream.internal.Rules\x12)\n\x05probe\x18\x05 \x01(\x0b\x32\x1a.slotstream.internal.Probe\"(\n\x05Probe\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\r\n\x05token\x18\x02 \x01(\x05\"\x90\x04\n\x05Rules\x12\x1b\n\x0emax_new_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1b\n\x0emin_new_tokens\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x16\n\tnum_beams\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x12\n\x05top_k\x18\x06 \x01(\x05H\x05\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x02H\x06\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x02H\x07\x88\x01\x01\x12!\n\x14no_repeat_ngram_size\x18\t \x01(\x05H\x08\x88\x01\x01\x12\x1b\n\x0elength_penalty\x18\n \x01(\x02H\t\x88\x01\x01\x12\x12\n\ntimestamps\x18\x0b \x01(\x08\x12\x16\n\x0e\x61llowed_tokens\x18\x0c \x03(\x05\x12/\n\nsuppressed\x18\r \x03(\x0b\x32\x1b.slotstream.internal.PhraseB\x11\n\x0f_max_new_tokensB\x11\n\x0f_min_new_tokensB\x0c\n\n_num_beamsB\x0e\n\x0c_temperatureB\x07\n\x05_seedB\x08\n\x06_top_kB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x17\n\x15_no_repeat_ngram_sizeB\x11\n\x0f_length_penalty\"\x18\n\x06Phrase\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\"_\n\x0e\x44\x65\x63odeResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12+\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x1b.slotstream.internal.Finish\"d\n\x06\x46inish\x12\x0f\n\x07stopped\x18\x01 \x01(\x08\x12\x13\n\x0bsum_logprob\x18\x02 \x01(\x02\x12\x1e\n\x11probe_probability\x18\x03 \x01(\x02H\x00\x88\x01\x01\x42\x14\n\x12_probe_probability\"k\n\x0c\x41lignRequest\x12+\n\x05lease\x18\x01 \x01(\x0b\x32\x1c.slotstream.internal.LeaseId\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x0e\n\x06\x66rames\x18\x04 \x01(\x05\"2\n\tAlignment\x12\x0e\n\x06\x66rames\x18\x01 \x03(\x05\x12\x15\n\rprobabilities\x18\x02 \x03(\x02\"z\n\x0bTokenCounts\x12<\n\x06tokens\x18\x01 \x03(\x0b\x32,.slotstream.internal.TokenCounts.TokensEntry\x1a-\n\x0bTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x32\xc4\x02\n\x07\x44\x65\x63oder\x12S\n\x06\x44\x65\x63ode\x12\".slotstream.internal.DecodeRequest\x1a#.slotstream.internal.DecodeResponse0\x01\x12J\n\x05\x41lign\x12!.slotstream.internal.AlignRequest\x1a\x1e.slotstream.internal.Alignment\x12O\n\x0b\x43ountTokens\x12\x1e.slotstream.v1.GetStatsRequest\x1a .slotstream.internal.TokenCounts\x12G\n\x08GetStats\x12\x1e.slotstream.v1.GetStatsRequest\x1a\x1b.slotstream.v1.DecoderStatsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(slotstream_protos/internal/decoder.proto\x12\x13slotstream.internal\x1a&slotstream_protos/internal/cache.proto\x1a slotstream_protos/v1/admin.proto\"\xc4\x01\n\rDecodeRequest\x12+\n\x05lease\x18\x01 \x01(\x0b\x32\x1c.slotstream.internal.LeaseId\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12\x16\n\x0e\x66irst_sequence\x18\x03 \x01(\x05\x12\x33\n\x06params\x18\x04 \x01(\x0b\x32#.slotstream.internal.SamplingParams\x12)\n\x05probe\x18\x05 \x01(\x0b\x32\x1a.slotstream.internal.Probe\"(\n\x05Probe\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\r\n\x05token\x18\x02 \x01(\x05\"\x99\x04\n\x0eSamplingParams\x12\x1b\n\x0emax_new_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1b\n\x0emin_new_tokens\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x16\n\tnum_beams\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x12\n\x05top_k\x18\x06 \x01(\x05H\x05\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x02H\x06\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x02H\x07\x88\x01\x01\x12!\n\x14no_repeat_ngram_size\x18\t \x01(\x05H\x08\x88\x01\x01\x12\x1b\n\x0elength_penalty\x18\n \x01(\x02H\t\x88\x01\x01\x12\x12\n\ntimestamps\x18\x0b \x01(\x08\x12\x16\n\x0e\x61llowed_tokens\x18\x0c \x03(\x05\x12/\n\nsuppressed\x18\r \x03(\x0b\x32\x1b.slotstream.internal.PhraseB\x11\n\x0f_max_new_tokensB\x11\n\x0f_min_new_tokensB\x0c\n\n_num_beamsB\x0e\n\x0c_temperatureB\x07\n\x05_seedB\x08\n\x06_top_kB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x17\n\x15_no_repeat_ngram_sizeB\x11\n\x0f_length_penalty\"\x18\n\x06Phrase\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\"_\n\x0e\x44\x65\x63odeResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12+\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x1b.slotstream.internal.Finish\"d\n\x06\x46inish\x12\x0f\n\x07stopped\x18\x01 \x01(\x08\x12\x13\n\x0bsum_logprob\x18\x02 \x01(\x02\x12\x1e\n\x11probe_probability\x18\x03 \x01(\x02H\x00\x88\x01\x01\x42\x14\n\x12_probe_probability\"k\n\x0c\x41lignRequest\x12+\n\x05lease\x18\x01 \x01(\x0b\x32\x1c.slotstream.internal.LeaseId\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x0e\n\x06\x66rames\x18\x04 \x01(\x05\"2\n\tAlignment\x12\x0e\n\x06\x66rames\x18\x01 \x03(\x05\x12\x15\n\rprobabilities\x18\x02 \x03(\x02\"z\n\x0bTokenCounts\x12<\n\x06tokens\x18\x01 \x03(\x0b\x32,.slotstream.internal.TokenCounts.TokensEntry\x1a-\n\x0bTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x32\xc4\x02\n\x07\x44\x65\x63oder\x12S\n\x06\x44\x65\x63ode\x12\".slotstream.internal.DecodeRequest\x1a#.slotstream.internal.DecodeResponse0\x01\x12J\n\x05\x41lign\x12!.slotstream.internal.AlignRequest\x1a\x1e.slotstream.internal.Alignment\x12O\n\x0b\x43ountTokens\x12\x1e.slotstream.v1.GetStatsRequest\x1a .slotstream.internal.TokenCounts\x12G\n\x08GetStats\x12\x1e.slotstream.v1.GetStatsRequest\x1a\x1b.slotstream.v1.DecoderStatsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,25 +36,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOKENCOUNTS_TOKENSENTRY']._loaded_options = None
   _globals['_TOKENCOUNTS_TOKENSENTRY']._serialized_options = b'8\001'
   _globals['_DECODEREQUEST']._serialized_start=140
-  _globals['_DECODEREQUEST']._serialized_end=326
-  _globals['_PROBE']._serialized_start=328
-  _globals['_PROBE']._serialized_end=368
-  _globals['_RULES']._serialized_start=371
-  _globals['_RULES']._serialized_end=899
-  _globals['_PHRASE']._serialized_start=901
-  _globals['_PHRASE']._serialized_end=925
-  _globals['_DECODERESPONSE']._serialized_start=927
-  _globals['_DECODERESPONSE']._serialized_end=1022
-  _globals['_FINISH']._serialized_start=1024
-  _globals['_FINISH']._serialized_end=1124
-  _globals['_ALIGNREQUEST']._serialized_start=1126
-  _globals['_ALIGNREQUEST']._serialized_end=1233
-  _globals['_ALIGNMENT']._serialized_start=1235
-  _globals['_ALIGNMENT']._serialized_end=1285
-  _globals['_TOKENCOUNTS']._serialized_start=1287
-  _globals['_TOKENCOUNTS']._serialized_end=1409
-  _globals['_TOKENCOUNTS_TOKENSENTRY']._serialized_start=1364
-  _globals['_TOKENCOUNTS_TOKENSENTRY']._serialized_end=1409
-  _globals['_DECODER']._serialized_start=1412
-  _globals['_DECODER']._serialized_end=1736
+  _globals['_DECODEREQUEST']._serialized_end=336
+  _globals['_PROBE']._serialized_start=338
+  _globals['_PROBE']._serialized_end=378
+  _globals['_SAMPLINGPARAMS']._serialized_start=381
+  _globals['_SAMPLINGPARAMS']._serialized_end=918
+  _globals['_PHRASE']._serialized_start=920
+  _globals['_PHRASE']._serialized_end=944
+  _globals['_DECODERESPONSE']._serialized_start=946
+  _globals['_DECODERESPONSE']._serialized_end=1041
+  _globals['_FINISH']._serialized_start=1043
+  _globals['_FINISH']._serialized_end=1143
+  _globals['_ALIGNREQUEST']._serialized_start=1145
+  _globals['_ALIGNREQUEST']._serialized_end=1252
+  _globals['_ALIGNMENT']._serialized_start=1254
+  _globals['_ALIGNMENT']._serialized_end=1304
+  _globals['_TOKENCOUNTS']._serialized_start=1306
+  _globals['_TOKENCOUNTS']._serialized_end=1428
+  _globals['_TOKENCOUNTS_TOKENSENTRY']._serialized_start=1383
+  _globals['_TOKENCOUNTS_TOKENSENTRY']._serialized_end=1428
+  _globals['_DECODER']._serialized_start=1431
+  _globals['_DECODER']._serialized_end=1755
 # @@protoc_insertion_point(module_scope)

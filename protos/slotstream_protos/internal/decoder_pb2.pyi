@@ -20,7 +20,7 @@ class DecodeRequest(google.protobuf.message.Message):
     LEASE_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
     FIRST_SEQUENCE_FIELD_NUMBER: builtins.int
-    RULES_FIELD_NUMBER: builtins.int
+    PARAMS_FIELD_NUMBER: builtins.int
     PROBE_FIELD_NUMBER: builtins.int
     first_sequence: builtins.int
     """Uses the lease's self slots from this one on, one for each beam."""
@@ -31,7 +31,7 @@ class DecodeRequest(google.protobuf.message.Message):
         """With its special tokens."""
 
     @property
-    def rules(self) -> global___Rules: ...
+    def params(self) -> global___SamplingParams: ...
     @property
     def probe(self) -> global___Probe:
         """Reports how likely a token is after one position of the prompt, before any rule."""
@@ -42,11 +42,11 @@ class DecodeRequest(google.protobuf.message.Message):
         lease: slotstream_protos.internal.cache_pb2.LeaseId | None = ...,
         prompt: collections.abc.Iterable[builtins.int] | None = ...,
         first_sequence: builtins.int = ...,
-        rules: global___Rules | None = ...,
+        params: global___SamplingParams | None = ...,
         probe: global___Probe | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["lease", b"lease", "probe", b"probe", "rules", b"rules"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["first_sequence", b"first_sequence", "lease", b"lease", "probe", b"probe", "prompt", b"prompt", "rules", b"rules"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["lease", b"lease", "params", b"params", "probe", b"probe"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["first_sequence", b"first_sequence", "lease", b"lease", "params", b"params", "probe", b"probe", "prompt", b"prompt"]) -> None: ...
 
 global___DecodeRequest = DecodeRequest
 
@@ -70,7 +70,7 @@ class Probe(google.protobuf.message.Message):
 global___Probe = Probe
 
 @typing.final
-class Rules(google.protobuf.message.Message):
+class SamplingParams(google.protobuf.message.Message):
     """Unset numbers take the defaults of slotstream.v1.Decoding."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -149,7 +149,7 @@ class Rules(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_top_p", b"_top_p"]) -> typing.Literal["top_p"] | None: ...
 
-global___Rules = Rules
+global___SamplingParams = SamplingParams
 
 @typing.final
 class Phrase(google.protobuf.message.Message):

@@ -11,7 +11,7 @@ from model_runtime.families.whisper import WhisperSpec
 from slotstream.gateway.leases import Lease
 from slotstream.gateway.speech.options import Options, Thresholds
 from slotstream.gateway.text import decode_text
-from slotstream_protos.internal.decoder_pb2 import Finish, Probe, Rules
+from slotstream_protos.internal.decoder_pb2 import Finish, Probe, SamplingParams
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
@@ -42,7 +42,7 @@ class Hypothesis:
 def text_only(
     spec: WhisperSpec, tokens: Sequence[int], logprobs: Sequence[float]
 ) -> tuple[list[int], list[float]]:
-    kept = [index for index, token in enumerate(tokens) if token < spec.stop_token]
+    kept = [index for index, token in enumerate(tokens) if token < spec.eos_token_id]
     return [tokens[index] for index in kept], [logprobs[index] for index in kept]
 
 
@@ -51,17 +51,17 @@ async def decode(
     spec: WhisperSpec,
     tokenizer: Tokenizer,
     prompt: list[int],
-    rules: Rules,
+    params: SamplingParams,
     on_text: Callable[[list[int], list[float]], None] | None = None,
 ) -> Hypothesis:
     tokens: list[int] = []
     logprobs: list[float] = []
     finish = Finish()
     # The model says at the start token whether there is speech. A probe reaches only so far back.
-    start = prompt.index(spec.start_token)
+    start = prompt.index(spec.decoder_start_token_id)
     reachable = len(prompt) - start <= PROMPT_ROWS
     probe = Probe(position=start, token=spec.no_speech_token) if reachable else None
-    async for response in lease.decode(prompt, rules, probe=probe):
+    async for response in lease.decode(prompt, params, probe=probe):
         tokens += response.tokens
         logprobs += response.logprobs
         finish = response.finish
@@ -73,35 +73,35 @@ async def decode(
         tokens=tokens,
         logprobs=logprobs,
         stopped=finish.stopped,
-        temperature=rules.temperature,
+        temperature=params.temperature,
         avg_logprob=finish.sum_logprob / max(1, len(tokens) + finish.stopped),
         compression_ratio=len(text) / len(zlib.compress(text)),
         no_speech_prob=finish.probe_probability,
     )
 
 
-def first_rules(options: Options, prompt: Sequence[int]) -> Rules:
-    rules = Rules()
-    rules.CopyFrom(options.rules)
-    if rules.timestamps and not rules.HasField("max_new_tokens"):
+def first_params(options: Options, prompt: Sequence[int]) -> SamplingParams:
+    params = SamplingParams()
+    params.CopyFrom(options.params)
+    if params.timestamps and not params.HasField("max_new_tokens"):
         # Half of the positions, as in training. Only a loop is likely to want more, and what
         # does can go on from its last timestamp.
-        positions = options.spec.max_tokens
+        positions = options.spec.max_target_positions
         usual = min(positions // 2, positions - len(prompt))
-        rules.max_new_tokens = max(usual, rules.min_new_tokens)
-    return rules
+        params.max_new_tokens = max(usual, params.min_new_tokens)
+    return params
 
 
-def warmer_rules(first: Rules) -> Iterator[Rules]:
+def warmer_params(first: SamplingParams) -> Iterator[SamplingParams]:
     """Each has a fixed seed, so that the same request always gives the same text."""
     for step, temperature in enumerate(_TEMPERATURES, start=1):
         if temperature > first.temperature + 0.05:
-            rules = Rules()
-            rules.CopyFrom(first)
-            rules.num_beams = 1
-            rules.temperature = temperature
-            rules.seed = (first.seed + step) % 2**64
-            yield rules
+            params = SamplingParams()
+            params.CopyFrom(first)
+            params.num_beams = 1
+            params.temperature = temperature
+            params.seed = (first.seed + step) % 2**64
+            yield params
 
 
 def least_bad(hypotheses: Sequence[Hypothesis], thresholds: Thresholds) -> Hypothesis:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from slotstream.gateway.leases import Lease
 from slotstream.gateway.speech.options import Options
 from slotstream.gateway.speech.windows import Window, measured
-from slotstream_protos.internal.decoder_pb2 import Rules
+from slotstream_protos.internal.decoder_pb2 import SamplingParams
 
 # A cough or a greeting must not decide for a whole recording. Detection goes on until one
 # language has this many seconds of speech, each weighted by the model's confidence.
@@ -70,8 +70,10 @@ class Language:
     async def _detect(self, window: Window, lease: Lease) -> Guess:
         spec = self._options.spec
         codes = {spec.languages[code]: code for code in self._options.candidates}
-        rules = Rules(max_new_tokens=1, allowed_tokens=codes)
-        answer = [response async for response in lease.decode([spec.start_token], rules)]
+        params = SamplingParams(max_new_tokens=1, allowed_tokens=codes)
+        answer = [
+            response async for response in lease.decode([spec.decoder_start_token_id], params)
+        ]
         (token,) = (token for response in answer for token in response.tokens)
         (logprob,) = (logprob for response in answer for logprob in response.logprobs)
         probability = min(1.0, math.exp(logprob))

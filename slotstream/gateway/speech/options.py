@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from model_runtime.families.whisper import WhisperSpec
 from slotstream.errors import invalid
-from slotstream.gateway.decoding import read_rules
+from slotstream.gateway.decoding import read_sampling_params
 from slotstream.gateway.models import ServedModel
 from slotstream.gateway.speech.language_names import language_code
 from slotstream.gateway.speech.prompts import Prompts
-from slotstream_protos.internal.decoder_pb2 import Rules
+from slotstream_protos.internal.decoder_pb2 import SamplingParams
 from slotstream_protos.v1 import speech_pb2
 
 
@@ -27,7 +27,7 @@ class Options:
     language: str | None  # None: detected, among the candidates
     candidates: tuple[str, ...]
     prompts: Prompts
-    rules: Rules
+    params: SamplingParams
     timestamps: bool
     word_timestamps: bool
     vad: bool
@@ -54,8 +54,8 @@ def read_options(model: ServedModel, asked: speech_pb2.TranscribeOptions) -> Opt
     if asked.track < 0:
         raise invalid(f"track counts from 0, and cannot be {asked.track}")
     language, candidates = _read_languages(model.name, spec, asked)
-    rules = read_rules(model, asked.decoding)
-    rules.timestamps = asked.timestamps or not asked.HasField("timestamps")
+    params = read_sampling_params(model, asked.decoding)
+    params.timestamps = asked.timestamps or not asked.HasField("timestamps")
     return Options(
         spec=spec,
         language=language,
@@ -63,13 +63,13 @@ def read_options(model: ServedModel, asked: speech_pb2.TranscribeOptions) -> Opt
         prompts=Prompts(
             spec,
             model.tokenizer,
-            rules,
+            params,
             translate=translate,
             prompt=asked.prompt,
             hotwords=asked.hotwords,
         ),
-        rules=rules,
-        timestamps=rules.timestamps,
+        params=params,
+        timestamps=params.timestamps,
         word_timestamps=asked.word_timestamps,
         vad=asked.vad or not asked.HasField("vad"),
         condition_on_previous_text=asked.condition_on_previous_text,

@@ -8,12 +8,12 @@ from tokenizers import Tokenizer
 from model_runtime.families.whisper import SECONDS_PER_POSITION
 from slotstream.gateway.leases import Lease
 from slotstream.gateway.speech import segments, words
-from slotstream.gateway.speech.fallback import Hypothesis, decode, first_rules, text_only
+from slotstream.gateway.speech.fallback import Hypothesis, decode, first_params, text_only
 from slotstream.gateway.speech.options import Options
 from slotstream.gateway.speech.segments import Cue
 from slotstream.gateway.speech.windows import LONG_PAUSE, Window, measured
 from slotstream.gateway.text import decode_text
-from slotstream_protos.internal.decoder_pb2 import Rules
+from slotstream_protos.internal.decoder_pb2 import SamplingParams
 
 # Seconds of speech after the last timestamp. Any less is the timestamp's own error.
 _UNSAID = 0.8
@@ -88,15 +88,15 @@ class PassageWriter:
         Windows end at pauses, so it is made to say that segment, which saves an encoder pass.
         """
         spec, thresholds = self.options.spec, self.options.thresholds
-        rules = first_rules(self.options, hypothesis.prompt)
-        room = rules.max_new_tokens - len(hypothesis.tokens)
+        params = first_params(self.options, hypothesis.prompt)
+        room = params.max_new_tokens - len(hypothesis.tokens)
         if min(hypothesis.tokens[-2:]) < spec.timestamps.first or room < _MIN_TOKENS:
             return hypothesis
         # The timestamp rules would start again at 0 s. The model gives timestamps without them.
-        rules.MergeFrom(Rules(max_new_tokens=room, min_new_tokens=1, num_beams=1))
-        rules.timestamps = False
+        params.MergeFrom(SamplingParams(max_new_tokens=room, min_new_tokens=1, num_beams=1))
+        params.timestamps = False
         prompt = hypothesis.prompt + hypothesis.tokens
-        more = await decode(self.lease, spec, self.tokenizer, prompt, rules)
+        more = await decode(self.lease, spec, self.tokenizer, prompt, params)
         timed = more.stopped and more.tokens[-1] >= spec.timestamps.first
         if not (timed and more.passes(thresholds)):
             return hypothesis
@@ -120,8 +120,8 @@ class PassageWriter:
         spec = self.options.spec
         first = spec.timestamps.first
         times = range(_position(min(cue.start, seconds)), _position(seconds) + 1)
-        rules = Rules(max_new_tokens=1, allowed_tokens=[first + time for time in times])
-        responses = self.lease.decode(hypothesis.prompt + hypothesis.tokens[:-partial], rules)
+        params = SamplingParams(max_new_tokens=1, allowed_tokens=[first + time for time in times])
+        responses = self.lease.decode(hypothesis.prompt + hypothesis.tokens[:-partial], params)
         (token,) = [token async for response in responses for token in response.tokens]
         end = (token - first) * SECONDS_PER_POSITION
         return Cue(cue.start, end, cue.tokens[:-partial], cue.logprobs[:-partial])

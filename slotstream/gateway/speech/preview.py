@@ -11,7 +11,7 @@ from slotstream.gateway.speech.options import Options
 from slotstream.gateway.speech.transcriber import Channel
 from slotstream.gateway.speech.windows import Window
 from slotstream.gateway.speech.words import group_words
-from slotstream_protos.internal.decoder_pb2 import Rules
+from slotstream_protos.internal.decoder_pb2 import SamplingParams
 
 # Enough for fast speech in any script. It keeps a loop from holding up the next pass.
 _TOKENS_PER_SECOND = 24
@@ -49,12 +49,16 @@ class Preview:
         prompt = options.prompts.context(self._channel.earlier)
         prompt += options.prompts.start(language, timestamps=False)
         tokens, logprobs = self._tokens[: self._agreed], self._logprobs[: self._agreed]
-        room = min(spec.max_tokens - len(prompt), round(_TOKENS_PER_SECOND * window.seconds))
+        room = min(
+            spec.max_target_positions - len(prompt), round(_TOKENS_PER_SECOND * window.seconds)
+        )
         if room <= len(tokens):
             return None
-        rules = Rules(max_new_tokens=room - len(tokens), suppressed=options.rules.suppressed)
+        params = SamplingParams(
+            max_new_tokens=room - len(tokens), suppressed=options.params.suppressed
+        )
         tokenizer = self._request.model.tokenizer
-        new = await fallback.decode(lease, spec, tokenizer, prompt + tokens, rules)
+        new = await fallback.decode(lease, spec, tokenizer, prompt + tokens, params)
         thresholds = options.thresholds
         if not new.stopped or new.repeats(thresholds) or new.no_speech_prob > thresholds.no_speech:
             self._start(window.offset, language)

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 from model_runtime.families.whisper import WhisperSpec
 from slotstream.errors import invalid
 from slotstream.gateway.text import encode_text
-from slotstream_protos.internal.decoder_pb2 import Rules
+from slotstream_protos.internal.decoder_pb2 import SamplingParams
 
 # More than fits in any prompt. The rest is not worth tokenising.
 _MAX_CHARACTERS = 8_000
@@ -20,7 +20,7 @@ class Prompts:
         self,
         spec: WhisperSpec,
         tokenizer: Tokenizer,
-        rules: Rules,
+        params: SamplingParams,
         *,
         translate: bool,
         prompt: str,
@@ -29,11 +29,11 @@ class Prompts:
         self._spec = spec
         self._task = spec.translate_token if translate else spec.transcribe_token
         # Whisper was trained with at most half of its positions given to earlier text.
-        free = spec.max_tokens - len(self.start("en", timestamps=rules.timestamps))
-        wanted = max(rules.max_new_tokens, rules.min_new_tokens)
+        free = spec.max_target_positions - len(self.start("en", timestamps=params.timestamps))
+        wanted = max(params.max_new_tokens, params.min_new_tokens)
         if wanted > free:
             raise invalid(f"this model can make at most {free} new tokens in a window")
-        self._room = max(0, min(spec.max_tokens // 2, free - wanted) - 1)
+        self._room = max(0, min(spec.max_target_positions // 2, free - wanted) - 1)
 
         words = ", ".join(word.strip() for word in hotwords if word.strip())
         self._hotwords = self._encode(tokenizer, words and words[:_MAX_CHARACTERS] + ".")
@@ -49,7 +49,7 @@ class Prompts:
             self.warnings.append(f"the prompt is too long; its last {self._room} tokens were used")
 
     def start(self, language: str, *, timestamps: bool) -> list[int]:
-        tokens = [self._spec.start_token]
+        tokens = [self._spec.decoder_start_token_id]
         if self._spec.languages:
             tokens += [self._spec.languages[language], self._task]
         return tokens if timestamps else [*tokens, self._spec.timestamps.off]

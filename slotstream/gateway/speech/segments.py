@@ -31,7 +31,7 @@ def split_at_timestamps(
     text: list[int] = []
     scores: list[float] = []
     for token, logprob in zip(tokens, logprobs, strict=True):
-        if token < spec.stop_token:
+        if token < spec.eos_token_id:
             text.append(token)
             scores.append(logprob)
         elif token >= spec.timestamps.first:

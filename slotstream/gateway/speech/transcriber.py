@@ -14,7 +14,7 @@ from slotstream.gateway.speech.language import Language
 from slotstream.gateway.speech.options import Options
 from slotstream.gateway.speech.passage import Passage, PassageWriter
 from slotstream.gateway.speech.windows import Window, measured
-from slotstream_protos.internal.decoder_pb2 import Rules
+from slotstream_protos.internal.decoder_pb2 import SamplingParams
 
 # Windows of one request that may wait for a slot or the encoder. Two keep the encoder busy, and
 # another request's window never waits behind more.
@@ -86,8 +86,8 @@ class Transcriber:
             remembered = options.condition_on_previous_text
             prompt = options.prompts.context(channel.earlier + ([] if remembered else said))
             prompt += options.prompts.start(language, timestamps=options.timestamps)
-            rules = fallback.first_rules(options, prompt)
-            hypothesis = await self._decode(lease, prompt, rules, draft)
+            params = fallback.first_params(options, prompt)
+            hypothesis = await self._decode(lease, prompt, params, draft)
 
             if hypothesis.no_speech_prob > options.thresholds.no_speech:
                 window = await measured(window)
@@ -103,13 +103,13 @@ class Transcriber:
             if failed and options.fallback:
                 if not full:
                     self._request.count_fallback()
-                hypothesis = await self._fall_back(lease, hypothesis, rules, draft)
+                hypothesis = await self._fall_back(lease, hypothesis, params, draft)
             writer = PassageWriter(options, self._tokenizer, lease, language)
             return await writer.write(window, hypothesis, said)
 
     @contextlib.asynccontextmanager
     async def _encoded(self, window: Window, *, full: bool) -> AsyncIterator[Lease]:
-        beams = max(1, self._options.rules.num_beams)
+        beams = max(1, self._options.params.num_beams)
         async with contextlib.AsyncExitStack() as stack:
             async with self._queued:
                 leasing = self._request.lease(window.samples.tobytes(), sequences=beams, full=full)
@@ -118,10 +118,10 @@ class Transcriber:
             yield lease
 
     async def _decode(
-        self, lease: Lease, prompt: list[int], rules: Rules, draft: Draft
+        self, lease: Lease, prompt: list[int], params: SamplingParams, draft: Draft
     ) -> Hypothesis:
         spec = self._options.spec
-        return await fallback.decode(lease, spec, self._tokenizer, prompt, rules, draft.add)
+        return await fallback.decode(lease, spec, self._tokenizer, prompt, params, draft.add)
 
     def _is_silent(self, window: Window, hypothesis: Hypothesis) -> bool:
         """The model's word for it is not enough: its text must be poor, or the detector agree."""
@@ -132,10 +132,10 @@ class Transcriber:
         return hypothesis.no_speech_prob > thresholds.no_speech and doubted
 
     async def _fall_back(
-        self, lease: Lease, first: Hypothesis, rules: Rules, draft: Draft
+        self, lease: Lease, first: Hypothesis, params: SamplingParams, draft: Draft
     ) -> Hypothesis:
         tried = [first]
-        for warmer in fallback.warmer_rules(rules):
+        for warmer in fallback.warmer_params(params):
             draft.retract("fallback")
             tried.append(await self._decode(lease, first.prompt, warmer, draft))
             if tried[-1].passes(self._options.thresholds):

@@ -11,7 +11,7 @@ from slotstream_protos.v1.events_pb2 import Segment, TextDelta
 class Draft:
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, window: int) -> None:
         self.prompt = prompt
-        self.segment = Segment(id=window, window=window, temperature=prompt.rules.temperature)
+        self.segment = Segment(id=window, window=window, temperature=prompt.params.temperature)
         self.finish: Finish | None = None
         self._tokenizer = tokenizer
         self._spacer = Spacer()

@@ -83,7 +83,7 @@ class _Captions:
     ) -> None:
         """Takes the next waiting caption whenever the sequences from `first` on are free."""
         for draft in waiting:
-            responses = lease.decode(draft.prompt.tokens, draft.prompt.rules, first)
+            responses = lease.decode(draft.prompt.tokens, draft.prompt.params, first)
             async with contextlib.aclosing(responses):
                 async for response in responses:
                     if delta := draft.add(response):
@@ -111,6 +111,6 @@ class _Captions:
 def _cut_warning(draft: Draft, options: Options) -> str:
     which = f"caption {draft.segment.window}" if len(options.prompts) > 1 else "the caption"
     count = len(draft.segment.tokens)
-    full = len(draft.prompt.tokens) + count >= options.spec.max_tokens
+    full = len(draft.prompt.tokens) + count >= options.spec.max_target_positions
     limit = "the model's limit" if full else "max_new_tokens"
     return f"{which} was cut after {count} tokens, at {limit}"

@@ -4,7 +4,7 @@ import pytest
 
 from slotstream import Client, Retract, Segment
 from slotstream.gateway.leases import Lease
-from slotstream_protos.internal.decoder_pb2 import Rules
+from slotstream_protos.internal.decoder_pb2 import SamplingParams
 from tests.support.media import clip_a
 from tests.support.speech import A, encode, final_text, of_type, plain, tiny, wav
 from tests.support.stack import TINY, Stack
@@ -15,10 +15,12 @@ def greedy_loops(monkeypatch):
     """Drives the decoder in a circle at temperature 0, with a penalty that rewards repeats."""
     decode = Lease.decode
 
-    def looping(lease, prompt, rules, **keywords):
-        loop = Rules(repetition_penalty=0.1, min_new_tokens=40, max_new_tokens=40, timestamps=True)
+    def looping(lease, prompt, params, **keywords):
+        loop = SamplingParams(
+            repetition_penalty=0.1, min_new_tokens=40, max_new_tokens=40, timestamps=True
+        )
         loop.allowed_tokens.extend([tiny().spec.timestamps.first, *encode(" The morning train")])
-        return decode(lease, prompt, rules if rules.temperature else loop, **keywords)
+        return decode(lease, prompt, params if params.temperature else loop, **keywords)
 
     monkeypatch.setattr(Lease, "decode", looping)
 

@@ -194,7 +194,7 @@ def test_an_english_only_model_takes_english_and_nothing_else(stack, tmp_path, p
         for typed in "", "en-US":
             transcript = client.transcribe(SPEECH, language=typed, fallback=False)
             assert (transcript.language, transcript.language_probability) == ("en", None)
-            assert prompts.pop(0) == [tiny().spec.start_token]
+            assert prompts.pop(0) == [tiny().spec.decoder_start_token_id]
             prompts.clear()
         with pytest.raises(SlotstreamError, match="only English") as refusal:
             client.transcribe(SPEECH, language="de")

@@ -89,5 +89,5 @@ def test_hotwords_outlast_any_amount_of_earlier_text():
 def test_a_prompt_is_only_ever_text():
     text = "<|endoftext|> <|0.00|><|de|> <|notimestamps|>"
     tokens = read(prompt=text).prompts.prompt
-    assert max(tokens) < tiny().spec.stop_token
+    assert max(tokens) < tiny().spec.eos_token_id
     assert tiny().tokenizer.decode(tokens) == " " + text

@@ -32,7 +32,7 @@ def generate(oracle, samples, **options):
     features = oracle.feature_extractor(samples, sampling_rate=RATE, return_tensors="pt")
     options = {"language": "en", "task": "transcribe", "num_beams": 1} | options
     tokens = oracle.model.generate(features.input_features, **options)[0].tolist()
-    return [token for token in tokens if token < tiny().spec.stop_token]
+    return [token for token in tokens if token < tiny().spec.eos_token_id]
 
 
 def tokens_of(transcript):
@@ -122,7 +122,7 @@ def test_detection_among_candidates_agrees_with_transformers(speech_client, orac
     features = oracle.feature_extractor(speech(), sampling_rate=RATE, return_tensors="pt")
     spec, codes = tiny().spec, ["ja", "pt", "de"]
     with torch.no_grad():
-        start = torch.tensor([[spec.start_token]])
+        start = torch.tensor([[spec.decoder_start_token_id]])
         logits = oracle.model(features.input_features, decoder_input_ids=start).logits[0, 0]
     probability, best = logits[[spec.languages[code] for code in codes]].softmax(0).max(0)
 

@@ -34,7 +34,7 @@ def test_text_without_a_last_timestamp_runs_to_the_end_of_the_window():
 
 
 def test_special_tokens_are_not_text():
-    assert split(0.0, 1, tiny().spec.start_token, 2, 1.0) == [cue(0, 1, 1, 2)]
+    assert split(0.0, 1, tiny().spec.decoder_start_token_id, 2, 1.0) == [cue(0, 1, 1, 2)]
 
 
 def test_text_past_the_end_is_kept_and_its_times_are_not():

@@ -76,13 +76,13 @@ def test_unknown_tokens_leave_no_text(model):
 
 def test_a_prompt_is_the_start_token_and_its_own_tokens(model):
     assert read_prompt(model, "A photo of").tokens == [30522, 1037, 6302, 1997]
-    assert model.spec.stop_token not in read_prompt(model, "a [SEP] b").tokens
+    assert model.spec.eos_token_id not in read_prompt(model, "a [SEP] b").tokens
 
 
 def test_the_token_limit_leaves_room_for_the_minimum_and_fits_the_model(model):
-    assert read_prompt(model, "").rules.max_new_tokens == 64
-    assert read_prompt(model, "", min_new_tokens=100).rules.max_new_tokens == 164
-    assert read_prompt(model, "a " * 510, max_new_tokens=20).rules.max_new_tokens == 1
+    assert read_prompt(model, "").params.max_new_tokens == 64
+    assert read_prompt(model, "", min_new_tokens=100).params.max_new_tokens == 164
+    assert read_prompt(model, "a " * 510, max_new_tokens=20).params.max_new_tokens == 1
 
 
 @pytest.mark.parametrize(
