@@ -1,10 +1,30 @@
-"""How long a service has been computing, for its statistics and to tell that it hangs."""
+"""A service's background work: tasks whose failure is noticed, and how long it has computed."""
 
+import asyncio
+import logging
 import time
+from collections.abc import Callable, Coroutine
+
+log = logging.getLogger(__name__)
+
+
+def spawn(
+    work: Coroutine[None, None, object], name: str, on_failure: Callable[[str], object]
+) -> asyncio.Task[object]:
+    """Starts a task that nobody awaits. If it raises, logs that and passes the cause on."""
+
+    def report(task: asyncio.Task[object]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            log.error("%s failed", name, exc_info=error)
+            on_failure(f"{name} failed: {error!r}")
+
+    task = asyncio.create_task(work, name=name)
+    task.add_done_callback(report)
+    return task
 
 
 class Activity:
-    """A context manager around each piece of work. Other threads may read it."""
+    """Times each piece of work, for statistics and to tell a hang. Other threads may read it."""
 
     def __init__(self) -> None:
         self.busy_seconds = 0.0
