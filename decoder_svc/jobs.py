@@ -12,6 +12,7 @@ from model_runtime.config import (
     MAX_PHRASE_TOKENS,
     MAX_PHRASES,
     PROMPT_ROWS,
+    InvalidInput,
     ModelSpec,
 )
 
@@ -56,7 +57,7 @@ class SamplingParams:
         }
         for message, holds in rules.items():
             if not holds:
-                raise ValueError(message)
+                raise InvalidInput(message)
 
     @property
     def suppresses_tokens(self) -> bool:
@@ -115,13 +116,13 @@ class DecodeJob(Job):
     ) -> None:
         slots = lease.self_slots[first_sequence : first_sequence + params.num_beams]
         if first_sequence < 0 or len(slots) < params.num_beams:
-            raise ValueError(f"the lease has only {len(lease.self_slots)} self slots")
+            raise InvalidInput(f"the lease has only {len(lease.self_slots)} self slots")
         if not 0 < len(prompt) < spec.max_target_positions:
-            raise ValueError(f"a prompt has 1 to {spec.max_target_positions - 1} tokens")
+            raise InvalidInput(f"a prompt has 1 to {spec.max_target_positions - 1} tokens")
         if probe and not max(len(prompt) - PROMPT_ROWS, 0) <= probe.position < len(prompt):
-            raise ValueError(f"a probe is at one of the prompt's last {PROMPT_ROWS} positions")
+            raise InvalidInput(f"a probe is at one of the prompt's last {PROMPT_ROWS} positions")
         if params.timestamps and not spec.timestamps:
-            raise ValueError("this model has no timestamps")
+            raise InvalidInput("this model has no timestamps")
         banned = [token for phrase in params.suppressed for token in phrase]
         _check_tokens([*prompt, *params.allowed_tokens, *banned], spec.vocab_size)
         _check_tokens([probe.token] if probe else [], spec.vocab_size)
@@ -168,9 +169,9 @@ def align_job(
     spec: ModelSpec, lease: LeasedSlots, prompt: Sequence[int], text: Sequence[int], frames: int
 ) -> AlignJob:
     if not spec.alignment_heads:
-        raise ValueError("this model cannot align words")
+        raise InvalidInput("this model cannot align words")
     if not prompt or not text or len(prompt) + len(text) > spec.max_target_positions:
-        raise ValueError(
+        raise InvalidInput(
             f"alignment needs a prompt and text, of {spec.max_target_positions} tokens at most"
         )
     _check_tokens(prompt, spec.vocab_size)
@@ -182,4 +183,4 @@ def align_job(
 def _check_tokens(tokens: Sequence[int], end: int) -> None:
     # On a GPU, an index out of range would take down every request.
     if not all(0 <= token < end for token in tokens):
-        raise ValueError(f"token ids are 0 to {end - 1}")
+        raise InvalidInput(f"token ids are 0 to {end - 1}")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from decoder_svc.jobs import AlignJob, DecodeJob, Job, Probe
 from decoder_svc.rows import EXTEND_TOKENS, Row, SamplerOutput
 from decoder_svc.sampling.beam_search import common_length
-from model_runtime.config import PROMPT_ROWS
+from model_runtime.config import PROMPT_ROWS, InvalidInput
 
 
 class Fork(NamedTuple):
@@ -116,7 +116,7 @@ class Scheduler:
         for job, place in batch.owners:
             try:
                 self._update(job, batch.rows[place], outputs[place])
-            except (ValueError, ArithmeticError) as error:
+            except (InvalidInput, ArithmeticError) as error:
                 job.error = error
 
     def _update(

@@ -25,7 +25,7 @@ class Encoder(Protocol):
         """A window to warm up with."""
 
     def check(self, window: EncoderInput) -> None:
-        """Raises ValueError unless the window has the form that this model reads."""
+        """Raises InvalidInput unless the window has the form that this model reads."""
 
     def encode(self, windows: Sequence[EncoderInput]) -> Tensor:
         """[windows, positions, width]; fewer positions than a slot has, if the tail is used."""

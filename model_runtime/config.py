@@ -8,6 +8,10 @@ class StartupError(Exception):
     """Its message is one line that names the cause and, where it can, what to do."""
 
 
+class InvalidInput(ValueError):
+    """A request's media or parameters cannot be run. Its message is for the client."""
+
+
 # Tokens that a step keeps for each row, and so the largest top_k.
 CANDIDATES = 64
 MAX_BEAMS = 16

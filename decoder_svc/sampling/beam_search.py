@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from decoder_svc.rows import SamplerOutput
+from model_runtime.config import InvalidInput
 
 _NOTHING_LEFT = "the options leave no usable token: they ban them all"
 
@@ -40,7 +41,7 @@ class SingleSearch:
     def advance(self, outputs: Sequence[SamplerOutput]) -> list[tuple[int, int]]:
         (output,), (before,) = outputs, self.live
         if not math.isfinite(output.logprob):
-            raise ValueError(_NOTHING_LEFT)
+            raise InvalidInput(_NOTHING_LEFT)
         self.live = [before.then(output.token, output.logprob, before.slot)]
         if output.token == self._eos_token_id or len(before.tokens) + 1 == self._limit:
             self.result = self.live[0]
@@ -86,7 +87,7 @@ class BeamSearch:
         self._finished = heapq.nlargest(width, self._finished, key=self._normalized_score)
         forks = self._place(going_on[:width])
         if not self.live and not self._finished:
-            raise ValueError(_NOTHING_LEFT)
+            raise InvalidInput(_NOTHING_LEFT)
         full = len(self._finished) == width
         if not self.live or (
             full

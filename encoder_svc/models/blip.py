@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cache_daemon.kv_cache import KVCache
 from encoder_svc.layers import CrossProjection, EncoderInput, EncoderLayer
-from model_runtime.config import ReplicaConfig
+from model_runtime.config import InvalidInput, ReplicaConfig
 from model_runtime.families.blip import BlipSpec
 from model_runtime.weights import Weights
 
@@ -46,7 +46,7 @@ class BlipEncoder:
     def check(self, window: EncoderInput) -> None:
         size = self._spec.image_size
         if len(window.media) != 3 * size**2:
-            raise ValueError(f"an image is {size} x {size} pixels of 8-bit RGB")
+            raise InvalidInput(f"an image is {size} x {size} pixels of 8-bit RGB")
 
     def encode(self, windows: Sequence[EncoderInput]) -> Tensor:
         patch = self._spec.patch_size

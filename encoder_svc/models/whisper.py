@@ -16,7 +16,7 @@ from transformers.audio_utils import mel_filter_bank
 
 from cache_daemon.kv_cache import KVCache
 from encoder_svc.layers import CrossProjection, EncoderInput, EncoderLayer
-from model_runtime.config import ReplicaConfig
+from model_runtime.config import InvalidInput, ReplicaConfig
 from model_runtime.devices import Runtime
 from model_runtime.families.whisper import (
     HOP,
@@ -84,7 +84,7 @@ class WhisperEncoder:
 
     def check(self, window: EncoderInput) -> None:
         if len(window.media) % 4 or len(window.media) > 4 * WINDOW_SAMPLES:
-            raise ValueError("a window of audio is up to 30 s of float32 samples at 16 kHz")
+            raise InvalidInput("a window of audio is up to 30 s of float32 samples at 16 kHz")
 
     def encode(self, windows: Sequence[EncoderInput]) -> Tensor:
         positions = max(map(self._positions_for, windows))
