@@ -8,18 +8,19 @@ from typing import BinaryIO
 import grpc
 
 from slotstream.errors import SlotstreamError, invalid
-from slotstream.gateway import speech, uploads, vision
-from slotstream.gateway.admin import Admin, OwnRequests
-from slotstream.gateway.admission import Admission, already_running, read_request_id
-from slotstream.gateway.directory import Directory, GatewayRecord
-from slotstream.gateway.keys import Caller, Keys
-from slotstream.gateway.metrics import Metrics
+from slotstream.gateway import speech, vision
+from slotstream.gateway.admin.metrics import Metrics
+from slotstream.gateway.admin.service import Admin, OwnRequests
+from slotstream.gateway.auth import Caller, Keys
+from slotstream.gateway.cluster.directory import Directory, GatewayRecord
+from slotstream.gateway.cluster.peers import Peers
 from slotstream.gateway.models import Catalog
-from slotstream.gateway.peers import Peers
-from slotstream.gateway.requests import Kind, Request
-from slotstream.gateway.routing import Router
-from slotstream.gateway.runs import closing
-from slotstream.gateway.uploads import MAX_OPTIONS_BYTES
+from slotstream.gateway.replicas.router import Router
+from slotstream.gateway.requests import uploads
+from slotstream.gateway.requests.admission import Admission, already_running, read_request_id
+from slotstream.gateway.requests.request import Kind, Request
+from slotstream.gateway.requests.tasks import closing
+from slotstream.gateway.requests.uploads import MAX_OPTIONS_BYTES
 from slotstream.settings import Settings
 from slotstream_protos.v1.admin_pb2 import ReplicaStats
 from slotstream_protos.v1.events_pb2 import Event, Started

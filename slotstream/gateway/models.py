@@ -11,7 +11,7 @@ from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import MAX_BEAMS, ModelSpec
 from model_runtime.families.whisper import WhisperSpec
 from slotstream.errors import SlotstreamError, invalid
-from slotstream.gateway.uploads import MAX_MESSAGE_BYTES
+from slotstream.gateway.requests.uploads import MAX_MESSAGE_BYTES
 from slotstream.settings import ModelEntry, Settings
 from slotstream_protos.v1 import models_pb2
 

@@ -11,7 +11,7 @@ import grpc
 import uvicorn
 
 from model_runtime.config import StartupError
-from slotstream.gateway.uploads import MAX_MESSAGE_BYTES, MAX_OPTIONS_BYTES
+from slotstream.gateway.requests.uploads import MAX_MESSAGE_BYTES, MAX_OPTIONS_BYTES
 from slotstream.settings import Settings
 
 GRPC_OPTIONS = [

@@ -13,13 +13,12 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from slotstream.errors import SlotstreamError, invalid
-from slotstream.gateway import uploads
-from slotstream.gateway.admin import OwnRequests
+from slotstream.gateway.admin.service import OwnRequests
+from slotstream.gateway.auth import Caller, bearer_key
 from slotstream.gateway.core import Gateway
-from slotstream.gateway.keys import Caller, bearer_key
-from slotstream.gateway.requests import Kind
-from slotstream.gateway.results import collect_caption, collect_transcript
-from slotstream.gateway.statuses import status_of
+from slotstream.gateway.requests import uploads
+from slotstream.gateway.requests.request import Kind
+from slotstream.gateway.requests.results import collect_caption, collect_transcript, status_of
 from slotstream_protos.v1 import admin_pb2, admin_pb2_grpc, models_pb2, speech_pb2, vision_pb2
 from slotstream_protos.v1.events_pb2 import Event
 

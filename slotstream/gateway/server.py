@@ -10,8 +10,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from slotstream.gateway import ports, rpc, speech
+from slotstream.gateway.cluster.directory import Directory, open_directory
 from slotstream.gateway.core import Gateway
-from slotstream.gateway.directory import Directory, open_directory
 from slotstream.gateway.http import create_app
 from slotstream.gateway.models import Catalog
 from slotstream.settings import Settings

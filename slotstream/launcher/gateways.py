@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from model_runtime.config import StartupError
-from slotstream.gateway.directory import ReplicaRecord
+from slotstream.gateway.cluster.directory import ReplicaRecord
 from slotstream.launcher.actors import Failed, LoggingActor
 from slotstream.launcher.placement import NORMAL_PRIORITY
 from slotstream.launcher.watch import Actor, ActorLost, first_of, pause_after, running_actor

@@ -10,7 +10,7 @@ from pathlib import Path
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import StartupError
 from slotstream.gateway import ports
-from slotstream.gateway.directory import open_directory
+from slotstream.gateway.cluster.directory import open_directory
 from slotstream.launcher.plan import Plan, spread
 from slotstream.settings import ModelEntry, Settings
 

@@ -5,7 +5,7 @@ import logging
 from typing import Any, NoReturn
 
 from model_runtime.config import ReplicaConfig
-from slotstream.gateway.directory import ReplicaRecord
+from slotstream.gateway.cluster.directory import ReplicaRecord
 from slotstream.launcher.actors import CacheDaemon, Decoder, Encoder, Failed, ServiceActor
 from slotstream.launcher.placement import Placement
 from slotstream.launcher.plan import PlannedReplica

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn, Protocol
 
 from model_runtime.config import StartupError
-from slotstream.gateway.directory import ReplicaRecord
+from slotstream.gateway.cluster.directory import ReplicaRecord
 from slotstream.launcher.placement import Placement
 from slotstream.launcher.plan import Plan
 from slotstream.launcher.replica import SupervisedReplica

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import ray
 
 from model_runtime.config import StartupError
-from slotstream.gateway.directory import ReplicaRecord, open_directory
+from slotstream.gateway.cluster.directory import ReplicaRecord, open_directory
 from slotstream.launcher.actors import Failed, LoggingActor
 from slotstream.launcher.gateways import SupervisedGateway
 from slotstream.launcher.logs import log_to_stderr

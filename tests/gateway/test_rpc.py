@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from model_runtime.config import StartupError
 from slotstream.gateway import speech
-from slotstream.gateway.uploads import MAX_MESSAGE_BYTES
+from slotstream.gateway.requests.uploads import MAX_MESSAGE_BYTES
 from slotstream_protos.v1 import models_pb2, speech_pb2, vision_pb2
 from tests.support import media
 from tests.support.calls import Api, Upload, clip, fails, tokens_of

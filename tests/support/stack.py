@@ -10,7 +10,7 @@ import time
 from cache_daemon import service as cache_service
 from decoder_svc import service as decoder_service
 from encoder_svc import service as encoder_service
-from slotstream.gateway.directory import ReplicaRecord
+from slotstream.gateway.cluster.directory import ReplicaRecord
 from slotstream.gateway.server import start_gateway
 from slotstream.settings import ModelEntry, Settings
 from slotstream_protos.v1.admin_pb2 import GetStatsRequest

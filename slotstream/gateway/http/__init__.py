@@ -5,8 +5,8 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from slotstream.gateway.core import Gateway
-from slotstream.gateway.http import audio, captions, errors, models, page
-from slotstream.gateway.http.disconnects import CancelOnDisconnect
+from slotstream.gateway.http import errors, openai, page
+from slotstream.gateway.http.errors import CancelOnDisconnect
 
 
 def create_app(gateway: Gateway) -> FastAPI:
@@ -15,7 +15,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.state.gateway = gateway
     app.add_middleware(CancelOnDisconnect)
     errors.install(app)
-    for router in (audio.router, captions.router, models.router, page.router):
+    for router in (openai.router, page.router):
         app.include_router(router)
 
     @app.api_route("/healthz", methods=["GET", "HEAD"])

@@ -10,8 +10,8 @@ from typing import Annotated
 from fastapi import Depends, HTTPException
 from starlette.requests import HTTPConnection
 
+from slotstream.gateway.auth import Caller, bearer_key
 from slotstream.gateway.core import Gateway
-from slotstream.gateway.keys import Caller, bearer_key
 
 
 async def _gateway(connection: HTTPConnection) -> Gateway:

@@ -1,14 +1,16 @@
-"""Gives every failure OpenAI's error body, and the status that its SDKs expect."""
+"""Gives every failure OpenAI's error body and status, and cancels a call whose client is gone."""
 
+import asyncio
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from grpc import StatusCode
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slotstream.errors import SlotstreamError
-from slotstream.gateway.statuses import status_of
+from slotstream.gateway.requests.results import status_of
 
 _STATUSES = {
     StatusCode.INVALID_ARGUMENT: (400, "invalid_value"),
@@ -65,3 +67,46 @@ async def _respond(_: Request, error: Exception) -> Response:
     status, body = describe(error)
     own = error.headers if isinstance(error, HTTPException) else None
     return JSONResponse(body, status, own or _HEADERS.get(status))
+
+
+class CancelOnDisconnect:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        body_read = asyncio.Event()
+        answered = False
+
+        async def receive_body() -> Message:
+            if not body_read.is_set():
+                message = await receive()
+                if not message.get("more_body"):
+                    body_read.set()
+                if message["type"] == "http.request":
+                    return message
+            # What follows the body is the watcher's to hear.
+            return await asyncio.Future[Message]()
+
+        async def send_answer(message: Message) -> None:
+            nonlocal answered
+            answered = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        async def watch() -> None:
+            await body_read.wait()
+            await receive()
+            if not answered:
+                handler.cancel()
+
+        async def handle() -> None:
+            try:
+                await self._app(scope, receive_body, send_answer)
+            finally:
+                watcher.cancel()
+
+        async with asyncio.TaskGroup() as tasks:
+            watcher = tasks.create_task(watch())
+            handler = tasks.create_task(handle())

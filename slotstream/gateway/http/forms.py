@@ -12,11 +12,11 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from slotstream.client.options import CaptionOptions, TranscribeOptions
 from slotstream.errors import SlotstreamError
-from slotstream.gateway import uploads
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.http.errors import BadField
-from slotstream.gateway.requests import Kind
-from slotstream.gateway.uploads import MAX_OPTIONS_BYTES
+from slotstream.gateway.requests import uploads
+from slotstream.gateway.requests.request import Kind
+from slotstream.gateway.requests.uploads import MAX_OPTIONS_BYTES
 from slotstream.settings import Settings
 
 _MAX_FIELDS = 256

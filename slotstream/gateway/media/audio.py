@@ -10,9 +10,7 @@ import numpy as np
 
 from model_runtime.families.whisper import SAMPLE_RATE
 from slotstream.errors import SlotstreamError, invalid
-from slotstream.gateway.media.clock import Clock
-from slotstream.gateway.media.frames import Lost, read_frames
-from slotstream.gateway.media.joins import split_joined_files
+from slotstream.gateway.media.frames import Clock, Lost, read_frames
 from slotstream.gateway.media.samples import (
     LOUDEST_DECODED,
     LOUDEST_STORED,
@@ -21,9 +19,8 @@ from slotstream.gateway.media.samples import (
     Samples,
     mute_nonsense,
 )
-from slotstream.gateway.media.track import Track
-from slotstream.gateway.media.truncation import lacks_its_end
-from slotstream.gateway.media.upload import Upload
+from slotstream.gateway.media.track import Track, lacks_its_end
+from slotstream.gateway.media.upload import Upload, split_joined_files
 
 BLOCK_SAMPLES = 10 * SAMPLE_RATE
 MAX_CHANNELS = 64

@@ -8,9 +8,9 @@ from tokenizers import Tokenizer
 
 from model_runtime.config import PROMPT_ROWS
 from model_runtime.families.whisper import WhisperSpec
-from slotstream.gateway.leases import Lease
+from slotstream.gateway.replicas.lease import Lease
 from slotstream.gateway.speech.options import Options, Thresholds
-from slotstream.gateway.text import decode_text
+from slotstream.gateway.text.detokenizer import decode_text
 from slotstream_protos.internal.decoder_pb2 import Finish, Probe, SamplingParams
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)

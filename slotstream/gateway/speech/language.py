@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from slotstream.gateway.leases import Lease
+from slotstream.gateway.replicas.lease import Lease
 from slotstream.gateway.speech.options import Options
 from slotstream.gateway.speech.windows import Window, measured
 from slotstream_protos.internal.decoder_pb2 import SamplingParams

@@ -7,17 +7,16 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 from model_runtime.families.whisper import SAMPLE_RATE
 from slotstream.errors import SlotstreamError, invalid
-from slotstream.gateway.jobs import cancel
-from slotstream.gateway.media.pcm import PcmDecoder
-from slotstream.gateway.media.samples import Samples
-from slotstream.gateway.requests import Request
-from slotstream.gateway.speech.draft import Draft
+from slotstream.gateway.media.samples import PcmDecoder, Samples
+from slotstream.gateway.requests.request import Request
+from slotstream.gateway.requests.tasks import cancel
 from slotstream.gateway.speech.options import Options
-from slotstream.gateway.speech.preview import Preview
+from slotstream.gateway.speech.partial import Preview
 from slotstream.gateway.speech.transcriber import Transcriber
 from slotstream.gateway.speech.transcript import Transcript, Update
 from slotstream.gateway.speech.vad import Detector
 from slotstream.gateway.speech.windows import LIVE, Cutter, Window
+from slotstream.gateway.text.deltas import Draft
 from slotstream_protos.v1.events_pb2 import Event
 from slotstream_protos.v1.speech_pb2 import LiveMode
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from model_runtime.families.whisper import WhisperSpec
 from slotstream.errors import invalid
-from slotstream.gateway.decoding import read_sampling_params
 from slotstream.gateway.models import ServedModel
 from slotstream.gateway.speech.language_names import language_code
 from slotstream.gateway.speech.prompts import Prompts
+from slotstream.gateway.text.sampling_params import read_sampling_params
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
 from slotstream_protos.v1 import speech_pb2
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from tokenizers import Tokenizer
 
 from model_runtime.families.whisper import SECONDS_PER_POSITION
-from slotstream.gateway.leases import Lease
+from slotstream.gateway.replicas.lease import Lease
 from slotstream.gateway.speech import segments, words
 from slotstream.gateway.speech.fallback import Hypothesis, decode, first_params, text_only
 from slotstream.gateway.speech.options import Options
 from slotstream.gateway.speech.segments import Cue
 from slotstream.gateway.speech.windows import LONG_PAUSE, Window, measured
-from slotstream.gateway.text import decode_text
+from slotstream.gateway.text.detokenizer import decode_text
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
 
 # Seconds of speech after the last timestamp. Any less is the timestamp's own error.

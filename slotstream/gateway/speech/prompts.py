@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from model_runtime.families.whisper import WhisperSpec
 from slotstream.errors import invalid
-from slotstream.gateway.text import encode_text
+from slotstream.gateway.text.detokenizer import encode_text
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
 
 # More than fits in any prompt. The rest is not worth tokenising.

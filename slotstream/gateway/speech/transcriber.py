@@ -5,15 +5,15 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from slotstream.gateway.leases import Lease
-from slotstream.gateway.requests import Request
+from slotstream.gateway.replicas.lease import Lease
+from slotstream.gateway.requests.request import Request
 from slotstream.gateway.speech import fallback
-from slotstream.gateway.speech.draft import Draft
 from slotstream.gateway.speech.fallback import Hypothesis
 from slotstream.gateway.speech.language import Language
 from slotstream.gateway.speech.options import Options
 from slotstream.gateway.speech.passage import Passage, PassageWriter
 from slotstream.gateway.speech.windows import Window, measured
+from slotstream.gateway.text.deltas import Draft
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
 
 # Windows of one request that may wait for a slot or the encoder. Two keep the encoder busy, and

@@ -3,12 +3,12 @@
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
 
-from slotstream.gateway.requests import Request
+from slotstream.gateway.requests.request import Request
 from slotstream.gateway.speech.language import Language
 from slotstream.gateway.speech.options import Options
 from slotstream.gateway.speech.passage import Passage
 from slotstream.gateway.speech.segments import Cue
-from slotstream.gateway.text import decode_text
+from slotstream.gateway.text.detokenizer import decode_text
 from slotstream_protos.v1 import events_pb2
 from slotstream_protos.v1.events_pb2 import Done, Event, Retract, Segment, TextDelta
 

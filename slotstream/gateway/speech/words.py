@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tokenizers import Tokenizer
 
 from slotstream.gateway.speech.vad import Span
-from slotstream.gateway.text import TextStream
+from slotstream.gateway.text.detokenizer import TextStream
 
 # Scripts without spaces: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
 _UNSPACED = re.compile(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from slotstream.errors import SlotstreamError
-from slotstream.gateway.media.pcm import PcmDecoder
+from slotstream.gateway.media.samples import PcmDecoder
 from slotstream_protos.v1.speech_pb2 import (
     ENCODING_MULAW,
     ENCODING_PCM_F32LE,

@@ -3,7 +3,7 @@
 import pytest
 
 from slotstream import Client, Retract, Segment
-from slotstream.gateway.leases import Lease
+from slotstream.gateway.replicas.lease import Lease
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
 from tests.support.media import clip_a
 from tests.support.speech import A, encode, final_text, of_type, plain, tiny, wav

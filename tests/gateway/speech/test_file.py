@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from slotstream import Client, Retract, Segment, SlotstreamError, TextDelta
-from slotstream.gateway.leases import Lease
+from slotstream.gateway.replicas.lease import Lease
 from slotstream.gateway.speech import passage
 from slotstream.gateway.speech.vad import Detector
 from slotstream.settings import ModelEntry

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slotstream.gateway.speech.recording import Recording
+from slotstream.gateway.speech.file import Recording
 from slotstream.gateway.speech.vad import FRAME, FRAME_SECONDS, Span
 from slotstream.gateway.speech.windows import FILE, LIVE, LONG_PAUSE, UNTIMED_FILE, Cutter, Window
 from tests.support.media import RATE, clip_a, clip_b, noise, silence, speech

@@ -5,8 +5,7 @@ import pytest
 from model_runtime.checkpoint import open_checkpoint
 from slotstream.errors import SlotstreamError
 from slotstream.gateway.models import ServedModel
-from slotstream.gateway.vision import read_options
-from slotstream.gateway.vision.draft import Draft
+from slotstream.gateway.vision import Draft, read_options
 from slotstream_protos.internal.decoder_pb2 import DecodeResponse, Finish
 from slotstream_protos.v1.vision_pb2 import CaptionOptions
 

@@ -1,0 +1,1 @@
+"""Internal: what an operator sees and does: listings, evictions and metrics."""

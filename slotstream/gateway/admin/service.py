@@ -1,0 +1,234 @@
+"""Lists and evicts slots and requests. What does not answer in time is named, and left out."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+from typing import TypeVar
+
+from slotstream.errors import invalid
+from slotstream.gateway.admin.metrics import Metrics
+from slotstream.gateway.cluster.peers import Peer, Peers
+from slotstream.gateway.models import Catalog
+from slotstream.gateway.replicas.client import Replica
+from slotstream.gateway.replicas.lease import evicted
+from slotstream.gateway.replicas.router import Router
+from slotstream.gateway.requests.admission import Admission, stop_all
+from slotstream_protos.internal.cache_pb2 import EvictRequest
+from slotstream_protos.v1.admin_pb2 import (
+    EvictSlotsRequest,
+    EvictSlotsResponse,
+    GetStatsRequest,
+    ListRequestsRequest,
+    ListRequestsResponse,
+    ListSlotsRequest,
+    ListSlotsResponse,
+    RunningRequest,
+    Stats,
+)
+
+_Slots = TypeVar("_Slots", ListSlotsResponse, EvictSlotsResponse)
+# A decoder that hangs must not hold up an eviction.
+_COUNT_SECONDS = 0.5
+
+
+class OwnRequests:
+    """One gateway's part of an answer."""
+
+    def __init__(self, name: str, admission: Admission, router: Router, metrics: Metrics) -> None:
+        self._name = name
+        self._runs = admission.runs
+        self._arrivals = admission.arrivals
+        self._router = router
+        self._metrics = metrics
+
+    def list_requests(self) -> ListRequestsResponse:
+        listed = ListRequestsResponse(
+            requests=[
+                RunningRequest(
+                    request_id=request.id,
+                    model=request.model.name,
+                    kind=request.kind,
+                    state=request.state,
+                    age_seconds=request.age,
+                    gateway=self._name,
+                    tokens=request.tokens,
+                    audio_seconds=request.audio_seconds,
+                )
+                for request in (run.request for run in self._runs.values())
+            ]
+        )
+        for arrival in self._arrivals:
+            listed.requests.add(
+                request_id=arrival.id,
+                kind=arrival.kind,
+                state="uploading",
+                age_seconds=arrival.age,
+                gateway=self._name,
+            )
+        return listed
+
+    async def evict(self, query: EvictSlotsRequest) -> EvictSlotsResponse:
+        arrivals = [a for a in self._arrivals if _selects(query, a.id, "", a.age)]
+        if not query.dry_run:
+            await stop_all(arrivals, evicted())
+        ended = EvictSlotsResponse(request_ids=[arrival.id for arrival in arrivals])
+        return _joined([ended, await self._evict_runs(query)])
+
+    async def _evict_runs(self, query: EvictSlotsRequest) -> EvictSlotsResponse:
+        runs = [
+            run
+            for run in self._runs.values()
+            if _selects(query, run.request.id, run.request.model.name, run.request.age)
+        ]
+        if not runs:
+            return EvictSlotsResponse()
+        if not query.dry_run:
+            for run in runs:
+                run.condemn(evicted())
+        order = EvictRequest(request_ids=[run.request.id for run in runs], dry_run=query.dry_run)
+        try:
+            # The daemons go first, while they can still report what the requests hold.
+            freed = await _evict_from(self._router.connected(query.model), order)
+        finally:
+            if not query.dry_run:
+                await stop_all(runs, evicted())
+        return _joined([freed, EvictSlotsResponse(request_ids=order.request_ids)])
+
+    def stats(self) -> Stats:
+        return Stats(gateways=[self._metrics.stats(self._name, len(self._runs))])
+
+
+class Admin:
+    """Answers for the whole cluster."""
+
+    def __init__(self, own: OwnRequests, peers: Peers, router: Router, catalog: Catalog) -> None:
+        self._own = own
+        self._peers = peers
+        self._router = router
+        self._catalog = catalog
+
+    async def list_slots(self, query: ListSlotsRequest) -> ListSlotsResponse:
+        replicas = self._router.connected(self._model_name(query.model))
+        listed = ListSlotsResponse()
+        for part in await asyncio.gather(*(_slots_of(r, query.include_cached) for r in replicas)):
+            listed.MergeFrom(part)
+        return listed
+
+    async def list_requests(self, query: ListRequestsRequest) -> ListRequestsResponse:
+        model = self._model_name(query.model)
+        parts, silent = await self._peers.ask(Peer.list_requests)
+        parts.append(self._own.list_requests())
+        requests = [r for part in parts for r in part.requests if model in ("", r.model)]
+        requests.sort(key=lambda request: request.age_seconds, reverse=True)
+        return ListRequestsResponse(requests=requests, unreachable=silent)
+
+    async def evict(self, query: EvictSlotsRequest) -> EvictSlotsResponse:
+        query = self._checked(query)
+        parts = []
+        if not query.idle:
+            own, (others, silent) = await asyncio.gather(
+                self._own.evict(query), self._peers.ask(lambda peer: peer.evict(query))
+            )
+            parts = [own, *others, EvictSlotsResponse(unreachable=silent)]
+        known = _joined(parts)
+        replicas = self._router.connected(query.model)
+        answering = [replica for replica in replicas if replica.name not in known.unreachable]
+        parts += await asyncio.gather(*(_evict_rest(r, query, known) for r in answering))
+        response = _joined(parts)
+        response.dry_run = query.dry_run
+        return response
+
+    async def stats(self, query: GetStatsRequest | None = None) -> Stats:
+        replicas, (parts, silent) = await asyncio.gather(
+            asyncio.gather(*(replica.read_stats() for replica in self._router.connected())),
+            self._peers.ask(Peer.stats),
+        )
+        gateways = [gateway for part in [self._own.stats(), *parts] for gateway in part.gateways]
+        return Stats(
+            replicas=sorted([*replicas, *self._router.unready_stats()], key=lambda r: r.replica),
+            gateways=sorted(gateways, key=lambda gateway: gateway.gateway),
+            unreachable=[*silent, *(stats.replica for stats in replicas if not stats.ready)],
+        )
+
+    def _model_name(self, name: str) -> str:
+        return self._catalog.find(name).name if name else ""
+
+    def _checked(self, query: EvictSlotsRequest) -> EvictSlotsRequest:
+        by_age = query.HasField("older_than_seconds")
+        if not (query.request_id or query.model or by_age or query.idle or query.all):
+            raise invalid("say what to evict: a request id, a model, an age, idle or all")
+        if not query.older_than_seconds >= 0:
+            raise invalid(f"the age must be 0 or more, not {query.older_than_seconds:g}")
+        if query.idle and query.request_id:
+            raise invalid("idle slots belong to no request: set either idle or a request id")
+        checked = EvictSlotsRequest()
+        checked.CopyFrom(query)
+        checked.model = self._model_name(query.model)
+        return checked
+
+
+def _selects(query: EvictSlotsRequest, request_id: str, model: str, age: float) -> bool:
+    named = query.request_id in ("", request_id) and query.model in ("", model)
+    return named and age >= query.older_than_seconds
+
+
+async def _slots_of(replica: Replica, include_cached: bool) -> ListSlotsResponse:
+    query = ListSlotsRequest(include_cached=include_cached)
+    listed = await _described(replica, replica.ask(replica.cache.ListSlots, query))
+    return listed or ListSlotsResponse(unreachable=[replica.name])
+
+
+async def _described(replica: Replica, asking: Awaitable[_Slots | None]) -> _Slots | None:
+    """The daemon's answer, with what it does not know of its slots."""
+    answer, counts = await asyncio.gather(
+        asking, replica.ask(replica.decoder.CountTokens, GetStatsRequest(), _COUNT_SECONDS)
+    )
+    for slot in answer.slots if answer else ():
+        slot.replica = replica.name
+        if slot.kind == "self" and counts is not None:
+            slot.tokens = counts.tokens.get(slot.index, 0)
+    return answer
+
+
+async def _evict_rest(
+    replica: Replica, query: EvictSlotsRequest, known: EvictSlotsResponse
+) -> EvictSlotsResponse:
+    """Evicts what no gateway answered for: cached slots, and the leases of a silent gateway."""
+    order = EvictRequest(dry_run=query.dry_run)
+    if not query.request_id:
+        order.cached_older_than_seconds = query.older_than_seconds
+    elif not query.older_than_seconds:
+        order.request_ids.append(query.request_id)  # It may have ended, and left slots cached.
+    if not query.idle:
+        listed = await replica.ask(replica.cache.ListSlots, ListSlotsRequest())
+        if listed is None:
+            return EvictSlotsResponse(unreachable=[replica.name])
+        holders = {
+            slot.request_id
+            for slot in listed.slots
+            if slot.state != "quarantined"
+            and _selects(query, slot.request_id, replica.record.model, slot.age_seconds)
+        }
+        order.request_ids.extend(holders.difference(known.request_ids))
+    return await _evict_from([replica], order)
+
+
+async def _evict_from(replicas: list[Replica], order: EvictRequest) -> EvictSlotsResponse:
+    async def evict(replica: Replica) -> EvictSlotsResponse:
+        freed = await _described(replica, replica.ask(replica.cache.Evict, order))
+        return freed or EvictSlotsResponse(unreachable=[replica.name])
+
+    return _joined(await asyncio.gather(*map(evict, replicas)))
+
+
+def _joined(parts: Iterable[EvictSlotsResponse]) -> EvictSlotsResponse:
+    """Counts a slot once, although in a dry run several parts may report it."""
+    whole = EvictSlotsResponse()
+    for part in parts:
+        whole.MergeFrom(part)
+    slots = {(slot.replica, slot.kind, slot.index): slot for slot in whole.slots}.values()
+    return EvictSlotsResponse(
+        request_ids=sorted(set(whole.request_ids)),
+        slots=slots,
+        freed_bytes=sum(slot.bytes for slot in slots),
+        unreachable=sorted(set(whole.unreachable)),
+    )

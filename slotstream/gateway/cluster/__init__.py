@@ -1,0 +1,1 @@
+"""Internal: how gateways find replicas and each other."""

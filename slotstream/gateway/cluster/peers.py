@@ -1,0 +1,70 @@
+"""The other gateways. Each answers Admin's calls for its own requests on an internal port."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from slotstream.gateway.cluster.directory import GatewayRecord
+from slotstream.gateway.replicas.client import ANSWER_SECONDS, answer
+from slotstream_protos.transport import open_channel, token_metadata
+from slotstream_protos.v1 import admin_pb2, admin_pb2_grpc
+
+_Answer = TypeVar("_Answer")
+
+
+class Peer:
+    def __init__(self, record: GatewayRecord, token: str) -> None:
+        self.record = record
+        self.channel = open_channel(record.peer_address)
+        self._stub: admin_pb2_grpc.AdminAsyncStub = admin_pb2_grpc.AdminStub(self.channel)  # type: ignore[assignment]
+        self._metadata = token_metadata(token)
+
+    async def list_requests(self) -> admin_pb2.ListRequestsResponse | None:
+        query = admin_pb2.ListRequestsRequest()
+        return await answer(self._stub.ListRequests, query, self._metadata, ANSWER_SECONDS)
+
+    async def evict(
+        self, query: admin_pb2.EvictSlotsRequest
+    ) -> admin_pb2.EvictSlotsResponse | None:
+        # The peer may itself be waiting for a replica.
+        return await answer(self._stub.EvictSlots, query, self._metadata, 2 * ANSWER_SECONDS)
+
+    async def stats(self) -> admin_pb2.Stats | None:
+        query = admin_pb2.GetStatsRequest()
+        return await answer(self._stub.GetStats, query, self._metadata, ANSWER_SECONDS)
+
+
+class Peers:
+    def __init__(self, token: str) -> None:
+        self._token = token
+        self._peers: dict[str, Peer] = {}  # by address
+
+    async def update(self, records: Sequence[GatewayRecord]) -> None:
+        before, self._peers = self._peers, {}
+        for record in records:
+            peer = before.pop(record.peer_address, None) or Peer(record, self._token)
+            peer.record = record
+            self._peers[record.peer_address] = peer
+        for peer in before.values():
+            await peer.channel.close()
+
+    def load(self) -> Counter[str]:
+        """Their windows, by replica."""
+        return sum((Counter(peer.record.load) for peer in self._peers.values()), Counter())
+
+    async def ask(
+        self, call: Callable[[Peer], Awaitable[_Answer | None]]
+    ) -> tuple[list[_Answer], list[str]]:
+        """The answers, and the names of the gateways that gave none."""
+        peers = list(self._peers.values())
+        answers = await asyncio.gather(*map(call, peers))
+        silent = [p.record.gateway for p, got in zip(peers, answers, strict=True) if got is None]
+        return [got for got in answers if got is not None], silent
+
+    async def is_running(self, request_id: str) -> bool:
+        """Asks only a gateway that had this id a moment ago, so an ordinary request never waits."""
+        holders = (p for p in self._peers.values() if request_id in p.record.request_ids)
+        holder = next(holders, None)
+        listed = await holder.list_requests() if holder else None
+        return listed is not None and any(r.request_id == request_id for r in listed.requests)

@@ -1,0 +1,1 @@
+"""Internal: the gateway's side of a replica: connections, leases and routing."""

@@ -1,0 +1,95 @@
+"""Chooses the replica for each window."""
+
+import asyncio
+import zlib
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+import grpc
+
+from slotstream.errors import SlotstreamError
+from slotstream.gateway.cluster.directory import ReplicaRecord
+from slotstream.gateway.models import ServedModel
+from slotstream.gateway.replicas.client import Replica
+from slotstream_protos.v1.admin_pb2 import ReplicaStats
+
+_REMEMBERED_MEDIA = 4096
+# Cached media saves one encoder pass, which is not worth waiting behind many more windows.
+_CACHED_ADVANTAGE = 4
+
+
+class Router:
+    def __init__(self, models: Iterable[ServedModel], token: str) -> None:
+        self._models = list(models)
+        self._token = token
+        self._records: list[ReplicaRecord] = []
+        self._replicas: dict[ReplicaRecord, Replica] = {}
+        self._changed = asyncio.Event()
+        self._last_home: OrderedDict[bytes, str] = OrderedDict()  # replica, by media key
+        self._windows = 0
+        # The windows of other gateways, by replica.
+        self.foreign_load: Counter[str] = Counter()
+
+    async def update(self, records: Sequence[ReplicaRecord]) -> None:
+        self._records = list(records)
+        before = self._replicas
+        self._replicas = {
+            record: before.get(record) or Replica(record, self._token, self._note_change)
+            for record in records
+            if record.ready
+        }
+        for record in before.keys() - self._replicas.keys():
+            await before[record].close()
+
+    def connected(self, model: str = "") -> list[Replica]:
+        return [r for r in self._replicas.values() if model in ("", r.record.model)]
+
+    def usable(self, model: str) -> list[Replica]:
+        return [replica for replica in self.connected(model) if replica.usable]
+
+    def unready_stats(self) -> list[ReplicaStats]:
+        """For the replicas that are starting, restarting or waiting for a node."""
+        return [
+            ReplicaStats(replica=record.replica, model=record.model, restarts=record.restarts)
+            for record in self._records
+            if not record.ready
+        ]
+
+    def load(self) -> dict[str, int]:
+        return {replica.name: len(replica.holders) for replica in self._replicas.values()}
+
+    async def choose(self, model: str, media_key: bytes, patience: float) -> Replica:
+        """Waits up to `patience` seconds for the model to have a replica."""
+        try:
+            async with asyncio.timeout(patience):
+                while not (replicas := self.usable(model)):
+                    await self._changed.wait()
+        except TimeoutError:
+            raise SlotstreamError(
+                grpc.StatusCode.UNAVAILABLE,
+                f"{model} has no replica left, and none came back in {patience:g} s",
+            ) from None
+        self._windows += 1
+        home = self._last_home.pop(media_key, None)
+        # Ties go by a hash of the media, so that gateways agree on where to look for it.
+        seed = media_key or str(self._windows).encode()
+
+        def rank(replica: Replica) -> tuple[int, bool, int]:
+            load = len(replica.holders) + self.foreign_load[replica.name]
+            cached = replica.name == home
+            lot = zlib.crc32(seed) * (2 * zlib.crc32(replica.name.encode()) + 1) % (1 << 32)
+            return load - cached * _CACHED_ADVANTAGE, not cached, lot
+
+        chosen = min(replicas, key=rank)
+        if media_key:
+            self._last_home[media_key] = chosen.name
+            if len(self._last_home) > _REMEMBERED_MEDIA:
+                self._last_home.popitem(last=False)
+        return chosen
+
+    def _note_change(self) -> None:
+        for model in self._models:
+            if sizes := [r.stats.cache.self_slots.total for r in self.usable(model.name)]:
+                model.max_sequences = min(sizes)
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -1,0 +1,1 @@
+"""Internal: a request's life: admission, upload, leases, and its one end."""

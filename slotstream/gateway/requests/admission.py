@@ -1,0 +1,121 @@
+"""The bounded set of a gateway's requests."""
+
+import asyncio
+import contextlib
+import re
+import time
+import uuid
+from collections.abc import AsyncIterator, Iterable, Sequence
+
+import grpc
+
+from slotstream.errors import SlotstreamError, invalid
+from slotstream.gateway.admin.metrics import Metrics
+from slotstream.gateway.requests.request import Kind, Request, Run
+from slotstream_protos.v1.events_pb2 import Event
+
+# Ids go into logs, headers and command lines as they are.
+_REQUEST_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:/@+=-]{0,127}")
+_CLEAN_UP_SECONDS = 5.0
+
+
+def read_request_id(given: str) -> str:
+    if given and not _REQUEST_ID.fullmatch(given):
+        raise invalid(
+            "a request id has up to 128 ASCII letters, digits and _ . : / @ + = -, "
+            "and starts with a letter, a digit or _"
+        )
+    return given or uuid.uuid4().hex[:16]
+
+
+def already_running(request_id: str) -> SlotstreamError:
+    return SlotstreamError(grpc.StatusCode.ALREADY_EXISTS, f"request {request_id} is still running")
+
+
+class Arrival:
+    """A call that holds a place in the queue, and whose options have not come yet."""
+
+    def __init__(self, kind: Kind, limit: asyncio.Timeout) -> None:
+        self.id = f"upload-{uuid.uuid4().hex[:16]}"
+        self.kind = kind
+        self.error: SlotstreamError | None = None
+        self.ended = asyncio.Event()
+        self._limit = limit
+        self._began = time.monotonic()
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._began
+
+    def stop(self, error: SlotstreamError) -> None:
+        if self.error is None and not self.ended.is_set():
+            self.error = error
+            self._limit.reschedule(0)
+
+
+class Admission:
+    def __init__(self, capacity: int, metrics: Metrics) -> None:
+        self.runs: dict[str, Run] = {}
+        self.arrivals: set[Arrival] = set()
+        self.draining = False
+        self._capacity = capacity
+        self._metrics = metrics
+        metrics.running.set_function(lambda: len(self.runs))
+
+    @contextlib.asynccontextmanager
+    async def reserve(self, kind: Kind) -> AsyncIterator[None]:
+        self._check_room()
+        limit = asyncio.timeout(None)
+        arrival = Arrival(kind, limit)
+        self.arrivals.add(arrival)
+        try:
+            async with limit:
+                yield
+        except TimeoutError:
+            if arrival.error is None:
+                raise
+        finally:
+            self.arrivals.remove(arrival)
+            arrival.ended.set()
+        if arrival.error:
+            raise arrival.error
+
+    def start(self, request: Request, pipeline: AsyncIterator[Event]) -> Run:
+        if request.id in self.runs:
+            raise already_running(request.id)
+        run = Run(request, pipeline, self._metrics, on_end=lambda: self.runs.pop(request.id))
+        self.runs[request.id] = run
+        return run
+
+    async def drain(self, seconds: float) -> None:
+        """Takes no more requests, and ends those that have not finished in time."""
+        self.draining = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await _ended(self.arrivals)  # First, because they become runs.
+                await _ended(self.runs.values())
+        error = SlotstreamError(grpc.StatusCode.UNAVAILABLE, "the server shut down; try again")
+        await stop_all([*self.arrivals, *self.runs.values()], error)
+
+    def _check_room(self) -> None:
+        if self.draining:
+            raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
+        if len(self.runs) + len(self.arrivals) >= self._capacity:
+            self._metrics.refused.inc()
+            raise SlotstreamError(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"the queue is full, with {self._capacity} requests; try again shortly",
+            )
+
+
+async def stop_all(calls: Sequence[Arrival | Run], error: SlotstreamError) -> None:
+    for call in calls:
+        call.stop(error)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_CLEAN_UP_SECONDS):
+            await _ended(calls)
+
+
+async def _ended(calls: Iterable[Arrival | Run]) -> None:
+    for call in list(calls):
+        await call.ended.wait()

@@ -1,0 +1,297 @@
+"""A request: its windows' leases, and the task that runs it and ends it exactly once."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from types import TracebackType
+from typing import Literal, Self
+
+import grpc
+
+from slotstream.errors import SlotstreamError, invalid
+from slotstream.gateway.admin.metrics import Metrics
+from slotstream.gateway.auth import Caller
+from slotstream.gateway.models import ServedModel
+from slotstream.gateway.replicas.client import ReplicaLost
+from slotstream.gateway.replicas.lease import Lease
+from slotstream.gateway.replicas.router import Router
+from slotstream.gateway.requests.results import status_of
+from slotstream.gateway.requests.tasks import closing
+from slotstream.settings import Settings
+from slotstream_protos.internal.cache_pb2 import LeaseRequest
+from slotstream_protos.internal.encoder_pb2 import EncodeRequest
+from slotstream_protos.v1.events_pb2 import Event
+
+log = logging.getLogger(__name__)
+
+Kind = Literal["transcribe", "live", "caption"]
+
+# A window that kills every replica it meets must not go round for ever.
+_ATTEMPTS = 4
+_LEASE_STATES = ("decoding", "encoding", "queued")
+
+
+class Request:
+    def __init__(
+        self,
+        request_id: str,
+        kind: Kind,
+        model: ServedModel,
+        caller: Caller,
+        settings: Settings,
+        router: Router,
+        metrics: Metrics,
+    ) -> None:
+        self.id = request_id
+        self.kind = kind
+        self.model = model
+        self.caller = caller
+        self.settings = settings
+        self.admitted_at = time.monotonic()
+        self.uploaded_at: float | None = None  # stays None for live audio
+        self.tokens = 0
+        # Why the request must end, once that is decided. It takes no further lease.
+        self.error: SlotstreamError | None = None
+        self._router = router
+        self._metrics = metrics
+        self._audio_seconds = 0.0
+        self._leases: set[Lease] = set()
+        self._unrouted = 0
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.admitted_at
+
+    @property
+    def state(self) -> str:
+        """That of the window that has come furthest."""
+        states = {lease.state for lease in self._leases} | ({"queued"} if self._unrouted else set())
+        idle = "uploading" if self.uploaded_at is None and self.kind != "live" else "reading"
+        return next((state for state in _LEASE_STATES if state in states), idle)
+
+    @property
+    def audio_seconds(self) -> float:
+        return self._audio_seconds
+
+    @audio_seconds.setter
+    def audio_seconds(self, seconds: float) -> None:
+        added = max(0.0, seconds - self._audio_seconds)
+        self._metrics.audio_seconds.labels(self.model.name).inc(added)
+        self._audio_seconds += added
+
+    def count_fallback(self) -> None:
+        self._metrics.fallbacks.labels(self.model.name).inc()
+
+    def count_retry(self) -> None:
+        """`attempts` calls this by itself."""
+        self._metrics.retries.labels(self.model.name).inc()
+
+    def attempts(self) -> "Attempts":
+        return Attempts(self)
+
+    @contextlib.asynccontextmanager
+    async def lease(
+        self, media: bytes, sequences: int = 1, full: bool = False, reuse: bool = True
+    ) -> AsyncIterator[Lease]:
+        """Routes the window, and waits for one cross slot and `sequences` self slots."""
+        if sequences > (self.model.max_sequences or sequences):
+            raise invalid(
+                f"the request needs {sequences} sequences at once, "
+                f"and {self.model.name} holds {self.model.max_sequences}"
+            )
+        key = self._media_key(media, full) if reuse and self.settings.reuse else b""
+        queued_at = time.monotonic()
+        self._unrouted += 1
+        try:
+            replica = await self._router.choose(self.model.name, key, self.settings.replica_timeout)
+        finally:
+            self._unrouted -= 1
+        if self.error:
+            raise self.error
+        urgent = self.kind == "live"
+        lease = Lease(
+            replica,
+            LeaseRequest(request_id=self.id, sequences=sequences, media_key=key, urgent=urgent),
+            EncodeRequest(media=media, full=full, urgent=urgent),
+            self._count_tokens,
+        )
+        self._leases.add(lease)
+        try:
+            await lease.wait_for_slots()
+            self._metrics.queue_wait.labels(self.model.name).observe(time.monotonic() - queued_at)
+            yield lease
+        finally:
+            self._leases.discard(lease)
+            lease.release()
+
+    def release_leases(self) -> None:
+        """So that no slot outlives its request, whatever the pipeline left running."""
+        for lease in self._leases:
+            lease.release()
+
+    def _media_key(self, media: bytes, full: bool) -> bytes:
+        digest = hashlib.sha256(repr((self.model.name, self.caller.identity, full)).encode())
+        digest.update(media)
+        return digest.digest()
+
+    def _count_tokens(self, count: int) -> None:
+        self.tokens += count
+        self._metrics.tokens.labels(self.model.name).inc(count)
+
+
+class Attempts:
+    """Runs a window again when its replica is lost:
+
+    async for attempt in request.attempts():
+        with attempt:
+            async with request.lease(media) as lease: ...
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.number = 0  # of this attempt, from 1
+        self._request = request
+        self._again = True
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Self:
+        if not self._again:
+            raise StopAsyncIteration
+        self._again = False
+        self.number += 1
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> bool:
+        lost = isinstance(error, ReplicaLost) or (
+            isinstance(error, ExceptionGroup) and error.split(ReplicaLost)[1] is None
+        )
+        self._again = lost and self.number < _ATTEMPTS and self._request.error is None
+        if self._again:
+            log.warning("request %s lost a replica; its window runs again", self._request.id)
+            self._request.count_retry()
+        return self._again
+
+
+# Events that wait for a slow client before the pipeline does.
+UNREAD_EVENTS = 256
+# A client cancels its call when its own clock says that the deadline has come.
+_CLOCK_SLACK = 0.1
+
+
+class Run:
+    """However the task ends, `_end` runs once, and only then does the client learn of it."""
+
+    def __init__(
+        self,
+        request: Request,
+        pipeline: AsyncIterator[Event],
+        metrics: Metrics,
+        on_end: Callable[[], object],
+    ) -> None:
+        self.request = request
+        self.ended = asyncio.Event()
+        self._metrics = metrics
+        self._on_end = on_end
+        self._outbox: asyncio.Queue[Event | SlotstreamError] = asyncio.Queue()
+        self._room = asyncio.Semaphore(UNREAD_EVENTS)
+        self._task = asyncio.create_task(self._pump(pipeline), name=f"request {request.id}")
+        self._task.add_done_callback(self._end)
+        self._stopping = False
+        self._timer: asyncio.TimerHandle | None = None
+        if (limit := request.settings.request_timeout) and request.kind != "live":
+            message = f"the request took longer than the server's limit of {limit:g} s"
+            late = SlotstreamError(grpc.StatusCode.DEADLINE_EXCEEDED, message)
+            self._timer = asyncio.get_running_loop().call_later(limit, self.stop, late)
+        metrics.started.labels(request.model.name, request.kind).inc()
+
+    def condemn(self, error: SlotstreamError) -> None:
+        """Decides how the request ends. The first cause stands."""
+        self.request.error = self.request.error or error
+
+    def stop(self, error: SlotstreamError) -> None:
+        self.condemn(error)
+        if not self._stopping:  # A second cancellation would break off the pipeline's clean-up.
+            self._stopping = True
+            self._task.cancel()
+
+    async def events(self) -> AsyncGenerator[Event, None]:
+        """Ends with Done or an error. A reader that leaves before then cancels the request."""
+        try:
+            while True:
+                event = await self._outbox.get()
+                if isinstance(event, SlotstreamError):
+                    raise event
+                self._room.release()
+                yield event
+                if event.HasField("done"):
+                    return
+        finally:
+            if not self.ended.is_set():
+                self.stop(self._why_the_reader_left())
+
+    def _why_the_reader_left(self) -> SlotstreamError:
+        deadline = self.request.caller.deadline
+        if deadline is not None and time.monotonic() > deadline - _CLOCK_SLACK:
+            return SlotstreamError(grpc.StatusCode.DEADLINE_EXCEEDED, "the call's deadline passed")
+        return SlotstreamError(grpc.StatusCode.CANCELLED, "the client cancelled the call")
+
+    async def _pump(self, pipeline: AsyncIterator[Event]) -> Event:
+        """Returns Done, which is held back until the request has let go of everything."""
+        request = self.request
+        done = None
+        silent = True
+        async with closing(pipeline):
+            async for event in pipeline:
+                if event.HasField("done"):
+                    done = event
+                    continue
+                if silent and request.uploaded_at and not event.HasField("started"):
+                    silent = False
+                    waited = time.monotonic() - request.uploaded_at
+                    self._metrics.first_token.labels(request.model.name).observe(waited)
+                await self._wait_for_room()
+                self._outbox.put_nowait(event)
+        assert done is not None, "the pipeline ended without Done"
+        return done
+
+    async def _wait_for_room(self) -> None:
+        patience = self.request.settings.reader_timeout
+        try:
+            async with asyncio.timeout(patience if self._room.locked() else None):
+                await self._room.acquire()
+        except TimeoutError:
+            raise SlotstreamError(
+                grpc.StatusCode.RESOURCE_EXHAUSTED, f"the client read nothing for {patience:g} s"
+            ) from None
+
+    def _end(self, task: asyncio.Task[Event]) -> None:
+        request = self.request
+        failure = asyncio.CancelledError() if task.cancelled() else task.exception()
+        if failure is not None and request.error is None:
+            request.error = status_of(failure, f"request {request.id}")
+        if self._timer:
+            self._timer.cancel()
+        request.release_leases()
+        self._on_end()
+        error = request.error
+        status = error.code.name if error else "OK"
+        self._metrics.ended.labels(request.model.name, request.kind, status).inc()
+        self._metrics.duration.labels(request.model.name, request.kind).observe(request.age)
+        log.info(
+            "request %s ended %s: %s on %s, %.3f s, %d tokens%s",
+            *(request.id, status, request.kind, request.model.name, request.age, request.tokens),
+            f" ({error.message!r})" if error else "",
+        )
+        # A copy, because raising an error ties it to the frames that it passes through.
+        ending = SlotstreamError(error.code, error.message) if error else task.result()
+        self._outbox.put_nowait(ending)
+        self.ended.set()

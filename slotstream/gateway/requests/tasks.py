@@ -1,0 +1,45 @@
+"""A task whose results are read as a stream."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Job(Generic[T]):
+    """Runs `work(send)` at once. It never waits for its reader, so a slow one holds no slot."""
+
+    def __init__(self, work: Callable[[Callable[[T], None]], Coroutine[None, None, None]]) -> None:
+        self._results: asyncio.Queue[T | None] = asyncio.Queue()
+        self.responded = asyncio.Event()  # it has sent something, or has ended
+        self.task = asyncio.create_task(work(self._send))
+        self.task.add_done_callback(lambda _: self._send(None))
+
+    async def results(self) -> AsyncIterator[T]:
+        """What it sent, in order, and then the error that ended it, if one did."""
+        while (result := await self._results.get()) is not None:
+            yield result
+        self.task.result()
+
+    def _send(self, result: T | None) -> None:
+        self._results.put_nowait(result)
+        self.responded.set()
+
+
+async def cancel(*tasks: asyncio.Task[None]) -> None:
+    """Returns once the tasks have ended, and so have released their leases."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def closing(events: AsyncIterator[object]) -> AsyncIterator[None]:
+    """`contextlib.aclosing`, for a generator that is typed as an iterator."""
+    try:
+        yield
+    finally:
+        if isinstance(events, AsyncGenerator):
+            await events.aclose()

@@ -1,0 +1,1 @@
+"""Internal: text to tokens and back."""
