@@ -14,7 +14,7 @@ from slotstream.gateway.admin.service import Admin, OwnRequests
 from slotstream.gateway.auth import Caller, Keys
 from slotstream.gateway.cluster.directory import Directory, GatewayRecord
 from slotstream.gateway.cluster.peers import Peers
-from slotstream.gateway.models import Catalog
+from slotstream.gateway.models import ModelRegistry
 from slotstream.gateway.replicas.router import Router
 from slotstream.gateway.requests import uploads
 from slotstream.gateway.requests.admission import Admission, already_running, read_request_id
@@ -34,17 +34,17 @@ class Gateway:
     event is Started, and comes before the chunks are read. Closing the events cancels the request.
     """
 
-    def __init__(self, settings: Settings, catalog: Catalog, token: str, name: str) -> None:
+    def __init__(self, settings: Settings, registry: ModelRegistry, token: str, name: str) -> None:
         self.settings = settings
         self.name = name
-        self._catalog = catalog
+        self._registry = registry
         self._keys = Keys(settings)
-        self._router = Router(catalog, token)
+        self._router = Router(registry, token)
         self._peers = Peers(token)
-        self._metrics = Metrics([model.name for model in catalog], self._replica_stats)
+        self._metrics = Metrics([model.name for model in registry], self._replica_stats)
         self._admission = Admission(settings.max_requests, self._metrics)
         self.own_requests = OwnRequests(name, self._admission, self._router, self._metrics)
-        self.admin = Admin(self.own_requests, self._peers, self._router, catalog)
+        self.admin = Admin(self.own_requests, self._peers, self._router, registry)
 
     def authenticate(self, key: str | None, admin: bool = False) -> Caller:
         return self._keys.authenticate(key, admin)
@@ -81,7 +81,7 @@ class Gateway:
     ) -> AsyncGenerator[Event, None]:
         request = self._request(caller, "live", options, None)
         checked = speech.read_options(request.model, options)
-        chunks = uploads.punctual(chunks, self.settings.upload_timeout)
+        chunks = uploads.with_timeout(chunks, self.settings.upload_timeout)
         work = speech.transcribe_live(request, checked, mode, chunks)
         async with self._running(request, work) as events:
             async for event in events:
@@ -106,25 +106,25 @@ class Gateway:
     def list_models(self) -> ListModelsResponse:
         return ListModelsResponse(
             models=[
-                self._catalog.describe(model, self.settings, len(self._router.usable(model.name)))
-                for model in self._catalog
+                self._registry.describe(model, self.settings, len(self._router.usable(model.name)))
+                for model in self._registry
             ]
         )
 
     @property
     def ready(self) -> bool:
         """Whether every model has a replica, and new requests are taken."""
-        served = all(self._router.usable(model.name) for model in self._catalog)
+        served = all(self._router.usable(model.name) for model in self._registry)
         return served and not self._admission.draining
 
     def serves(self, kind: str) -> bool:
         """Whether some model of this kind would take a request now."""
-        models = (model for model in self._catalog if model.spec.kind == kind)
+        models = (model for model in self._registry if model.spec.kind == kind)
         return any(self._router.usable(m.name) for m in models) and not self._admission.draining
 
     def serves_model(self, name: str) -> bool:
         """Whether this model would take a request now."""
-        usable = self._router.usable(self._catalog.find(name).name)
+        usable = self._router.usable(self._registry.find(name).name)
         return bool(usable) and not self._admission.draining
 
     def metrics_text(self) -> str:
@@ -157,7 +157,7 @@ class Gateway:
         if options.ByteSize() > MAX_OPTIONS_BYTES:
             raise invalid(f"the options are longer than the limit of {MAX_OPTIONS_BYTES:,} bytes")
         uploads.check_size(size or 0, self.settings)
-        model = self._catalog.find(options.model, "vision" if kind == "caption" else "speech")
+        model = self._registry.find(options.model, "vision" if kind == "caption" else "speech")
         if model.max_sequences is None:
             message = f"{model.name} is warming up; try again shortly"
             raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, message)

@@ -32,7 +32,7 @@ class ServedModel:
         return min(MAX_BEAMS, self.max_sequences or MAX_BEAMS)
 
 
-class Catalog:
+class ModelRegistry:
     def __init__(self, entries: Sequence[ModelEntry]) -> None:
         """Blocks while it reads, or downloads, each model's config and tokenizer."""
         self._models: list[ServedModel] = []

@@ -45,12 +45,12 @@ class _Call:
             self.caller = dataclasses.replace(self.caller, deadline=time.monotonic() + seconds)
 
     async def first(self) -> Any:
-        patience = self.gateway.settings.upload_timeout
+        timeout = self.gateway.settings.upload_timeout
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 message = await self._read()
         except TimeoutError:
-            raise uploads.stalled(patience) from None
+            raise uploads.stalled(timeout) from None
         if message is None:
             raise invalid("the call carried no message")
         return message

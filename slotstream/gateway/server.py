@@ -13,7 +13,7 @@ from slotstream.gateway import ports, rpc, speech
 from slotstream.gateway.cluster.directory import Directory, open_directory
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.http import create_app
-from slotstream.gateway.models import Catalog
+from slotstream.gateway.models import ModelRegistry
 from slotstream.settings import Settings
 from slotstream_protos.transport import listen
 
@@ -38,10 +38,10 @@ async def start_gateway(
         grpc_port = on_failure.enter_context(ports.bind(settings.host, settings.port, "--port"))
         http_port = ports.bind(settings.host, settings.http_port, "--http-port")
         on_failure.enter_context(http_port)
-        catalog = await asyncio.to_thread(Catalog, settings.models)
-        if any(model.spec.kind == "speech" for model in catalog):
+        registry = await asyncio.to_thread(ModelRegistry, settings.models)
+        if any(model.spec.kind == "speech" for model in registry):
             await asyncio.to_thread(speech.warm_up)
-        gateway = Gateway(settings, catalog, token, name)
+        gateway = Gateway(settings, registry, token, name)
         directory = open_directory(settings.redis_url, token)
         running = RunningGateway(gateway, directory, grpc_port, http_port)
         await running.start(token, peer_host)

@@ -15,9 +15,9 @@ from model_runtime.families.blip import BlipSpec
 from slotstream.errors import invalid
 from slotstream.gateway.media.image import read_image
 from slotstream.gateway.models import ServedModel
-from slotstream.gateway.replicas.lease import Lease
+from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.requests.request import Request
-from slotstream.gateway.requests.tasks import Job, cancel
+from slotstream.gateway.requests.tasks import StreamingTask, cancel
 from slotstream.gateway.text.detokenizer import Spacer
 from slotstream.gateway.text.sampling_params import read_sampling_params
 from slotstream_protos.internal.decoder_pb2 import DecodeResponse, Finish, Phrase, SamplingParams
@@ -48,13 +48,13 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Options:
+class VisionOptions:
     spec: BlipSpec
     prompts: list[Prompt]
     beams: int
 
 
-def read_options(model: ServedModel, options: CaptionOptions) -> Options:
+def read_options(model: ServedModel, options: CaptionOptions) -> VisionOptions:
     assert isinstance(model.spec, BlipSpec)
     if len(options.prompts) > MAX_PROMPTS:
         raise invalid(f"there are {len(options.prompts)} prompts, and the limit is {MAX_PROMPTS}")
@@ -64,7 +64,7 @@ def read_options(model: ServedModel, options: CaptionOptions) -> Options:
     if any(_INVENTED_WORD.fullmatch(word.strip()) for word in options.decoding.suppress_words):
         params.suppressed.extend(_invented_word(model))
     prompts = [_read_prompt(model, text, params) for text in options.prompts or [""]]
-    return Options(model.spec, prompts, beams=max(params.num_beams, 1))
+    return VisionOptions(model.spec, prompts, beams=max(params.num_beams, 1))
 
 
 def _invented_word(model: ServedModel) -> list[Phrase]:
@@ -99,7 +99,7 @@ def _read_prompt(model: ServedModel, text: str, shared_params: SamplingParams) -
     return Prompt(" ".join(text.split()), [model.spec.decoder_start_token_id, *tokens], params)
 
 
-class Draft:
+class CaptionDraft:
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, window: int) -> None:
         self.prompt = prompt
         self.segment = Segment(id=window, window=window, temperature=prompt.params.temperature)
@@ -146,7 +146,7 @@ _image_threads = ThreadPoolExecutor(thread_name_prefix="image")
 
 
 async def caption(
-    request: Request, options: Options, file: BinaryIO
+    request: Request, options: VisionOptions, file: BinaryIO
 ) -> AsyncGenerator[Event, None]:
     """Every event after Started. A prompt's window is its place among the prompts."""
     warnings: list[str] = []
@@ -161,7 +161,7 @@ async def caption(
     pixels = await asyncio.wrap_future(_image_threads.submit(read))
     captions = _Captions(request, options)
     # The limits on prompts and tokens bound what waits for a slow reader.
-    job = Job[Event](functools.partial(captions.write, pixels.tobytes()))
+    job = StreamingTask[Event](functools.partial(captions.write, pixels.tobytes()))
     try:
         async for event in job.results():
             yield event
@@ -174,7 +174,7 @@ async def caption(
 
 
 class _Captions:
-    def __init__(self, request: Request, options: Options) -> None:
+    def __init__(self, request: Request, options: VisionOptions) -> None:
         self._request = request
         self._options = options
         self._segments_sent = 0
@@ -197,7 +197,7 @@ class _Captions:
                         raise failures.exceptions[0] from None
 
     async def _decode_in_turn(
-        self, lease: Lease, first: int, waiting: Iterator[Draft], send: _Send
+        self, lease: ReplicaLease, first: int, waiting: Iterator[CaptionDraft], send: _Send
     ) -> None:
         """Takes the next waiting caption whenever the sequences from `first` on are free."""
         for draft in waiting:
@@ -215,18 +215,18 @@ class _Captions:
             send(Event(segment=draft.segment))
             self._segments_sent += 1
 
-    def _restart_unfinished(self, send: _Send) -> list[Draft]:
+    def _restart_unfinished(self, send: _Send) -> list[CaptionDraft]:
         for window, draft in enumerate(self.drafts):
             if draft.finish is None and draft.segment.tokens:
                 send(Event(retract=Retract(window=window, reason="revised")))
                 self.drafts[window] = self._new_draft(window)
         return [draft for draft in self.drafts if draft.finish is None]
 
-    def _new_draft(self, window: int) -> Draft:
-        return Draft(self._request.model.tokenizer, self._options.prompts[window], window)
+    def _new_draft(self, window: int) -> CaptionDraft:
+        return CaptionDraft(self._request.model.tokenizer, self._options.prompts[window], window)
 
 
-def _cut_warning(draft: Draft, options: Options) -> str:
+def _cut_warning(draft: CaptionDraft, options: VisionOptions) -> str:
     which = f"caption {draft.segment.window}" if len(options.prompts) > 1 else "the caption"
     count = len(draft.segment.tokens)
     full = len(draft.prompt.tokens) + count >= options.spec.max_target_positions

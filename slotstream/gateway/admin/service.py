@@ -7,7 +7,7 @@ from typing import TypeVar
 from slotstream.errors import invalid
 from slotstream.gateway.admin.metrics import Metrics
 from slotstream.gateway.cluster.peers import Peer, Peers
-from slotstream.gateway.models import Catalog
+from slotstream.gateway.models import ModelRegistry
 from slotstream.gateway.replicas.client import Replica
 from slotstream.gateway.replicas.lease import evicted
 from slotstream.gateway.replicas.router import Router
@@ -83,7 +83,7 @@ class OwnRequests:
             return EvictSlotsResponse()
         if not query.dry_run:
             for run in runs:
-                run.condemn(evicted())
+                run.set_error(evicted())
         order = EvictRequest(request_ids=[run.request.id for run in runs], dry_run=query.dry_run)
         try:
             # The daemons go first, while they can still report what the requests hold.
@@ -100,11 +100,13 @@ class OwnRequests:
 class Admin:
     """Answers for the whole cluster."""
 
-    def __init__(self, own: OwnRequests, peers: Peers, router: Router, catalog: Catalog) -> None:
+    def __init__(
+        self, own: OwnRequests, peers: Peers, router: Router, registry: ModelRegistry
+    ) -> None:
         self._own = own
         self._peers = peers
         self._router = router
-        self._catalog = catalog
+        self._registry = registry
 
     async def list_slots(self, query: ListSlotsRequest) -> ListSlotsResponse:
         replicas = self._router.connected(self._model_name(query.model))
@@ -150,7 +152,7 @@ class Admin:
         )
 
     def _model_name(self, name: str) -> str:
-        return self._catalog.find(name).name if name else ""
+        return self._registry.find(name).name if name else ""
 
     def _checked(self, query: EvictSlotsRequest) -> EvictSlotsRequest:
         by_age = query.HasField("older_than_seconds")

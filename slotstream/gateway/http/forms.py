@@ -108,7 +108,7 @@ async def receive(
 
 async def _body(request: Request, settings: Settings) -> AsyncGenerator[bytes, None]:
     received = 0
-    async for chunk in uploads.punctual(request.stream(), settings.upload_timeout):
+    async for chunk in uploads.with_timeout(request.stream(), settings.upload_timeout):
         received += len(chunk)
         _check_size(received - _FRAMING_BYTES, settings)
         yield chunk

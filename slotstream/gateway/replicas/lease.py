@@ -30,7 +30,7 @@ def evicted() -> SlotstreamError:
     return SlotstreamError(grpc.StatusCode.ABORTED, "an administrator evicted the request")
 
 
-class Lease:
+class ReplicaLease:
     """Made by `Request.lease`. Each method may raise ReplicaLost."""
 
     def __init__(

@@ -58,16 +58,16 @@ class Router:
     def load(self) -> dict[str, int]:
         return {replica.name: len(replica.holders) for replica in self._replicas.values()}
 
-    async def choose(self, model: str, media_key: bytes, patience: float) -> Replica:
-        """Waits up to `patience` seconds for the model to have a replica."""
+    async def choose(self, model: str, media_key: bytes, timeout: float) -> Replica:
+        """Waits up to `timeout` seconds for the model to have a replica."""
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 while not (replicas := self.usable(model)):
                     await self._changed.wait()
         except TimeoutError:
             raise SlotstreamError(
                 grpc.StatusCode.UNAVAILABLE,
-                f"{model} has no replica left, and none came back in {patience:g} s",
+                f"{model} has no replica left, and none came back in {timeout:g} s",
             ) from None
         self._windows += 1
         home = self._last_home.pop(media_key, None)

@@ -16,7 +16,7 @@ from slotstream.gateway.admin.metrics import Metrics
 from slotstream.gateway.auth import Caller
 from slotstream.gateway.models import ServedModel
 from slotstream.gateway.replicas.client import ReplicaLost
-from slotstream.gateway.replicas.lease import Lease
+from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.replicas.router import Router
 from slotstream.gateway.requests.results import status_of
 from slotstream.gateway.requests.tasks import closing
@@ -58,7 +58,7 @@ class Request:
         self._router = router
         self._metrics = metrics
         self._audio_seconds = 0.0
-        self._leases: set[Lease] = set()
+        self._leases: set[ReplicaLease] = set()
         self._unrouted = 0
 
     @property
@@ -95,7 +95,7 @@ class Request:
     @contextlib.asynccontextmanager
     async def lease(
         self, media: bytes, sequences: int = 1, full: bool = False, reuse: bool = True
-    ) -> AsyncIterator[Lease]:
+    ) -> AsyncIterator[ReplicaLease]:
         """Routes the window, and waits for one cross slot and `sequences` self slots."""
         if sequences > (self.model.max_sequences or sequences):
             raise invalid(
@@ -112,7 +112,7 @@ class Request:
         if self.error:
             raise self.error
         urgent = self.kind == "live"
-        lease = Lease(
+        lease = ReplicaLease(
             replica,
             LeaseRequest(request_id=self.id, sequences=sequences, media_key=key, urgent=urgent),
             EncodeRequest(media=media, full=full, urgent=urgent),
@@ -213,12 +213,12 @@ class Run:
             self._timer = asyncio.get_running_loop().call_later(limit, self.stop, late)
         metrics.started.labels(request.model.name, request.kind).inc()
 
-    def condemn(self, error: SlotstreamError) -> None:
+    def set_error(self, error: SlotstreamError) -> None:
         """Decides how the request ends. The first cause stands."""
         self.request.error = self.request.error or error
 
     def stop(self, error: SlotstreamError) -> None:
-        self.condemn(error)
+        self.set_error(error)
         if not self._stopping:  # A second cancellation would break off the pipeline's clean-up.
             self._stopping = True
             self._task.cancel()
@@ -264,13 +264,13 @@ class Run:
         return done
 
     async def _wait_for_room(self) -> None:
-        patience = self.request.settings.reader_timeout
+        timeout = self.request.settings.reader_timeout
         try:
-            async with asyncio.timeout(patience if self._room.locked() else None):
+            async with asyncio.timeout(timeout if self._room.locked() else None):
                 await self._room.acquire()
         except TimeoutError:
             raise SlotstreamError(
-                grpc.StatusCode.RESOURCE_EXHAUSTED, f"the client read nothing for {patience:g} s"
+                grpc.StatusCode.RESOURCE_EXHAUSTED, f"the client read nothing for {timeout:g} s"
             ) from None
 
     def _end(self, task: asyncio.Task[Event]) -> None:

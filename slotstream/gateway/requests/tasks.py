@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Job(Generic[T]):
+class StreamingTask(Generic[T]):
     """Runs `work(send)` at once. It never waits for its reader, so a slow one holds no slot."""
 
     def __init__(self, work: Callable[[Callable[[T], None]], Coroutine[None, None, None]]) -> None:

@@ -37,7 +37,7 @@ def check_size(size: int, settings: Settings) -> None:
         raise invalid(f"the file is larger than the limit of {limit:,} bytes (max_upload_bytes)")
 
 
-async def punctual(chunks: AsyncIterator[bytes], seconds: float) -> AsyncGenerator[bytes, None]:
+async def with_timeout(chunks: AsyncIterator[bytes], seconds: float) -> AsyncGenerator[bytes, None]:
     """The same chunks, unless one takes too long. Empty ones do not count as progress."""
     while True:
         try:
@@ -71,7 +71,7 @@ async def _receive(
     chunks: AsyncIterator[bytes], size: int | None, settings: Settings, file: BinaryIO
 ) -> None:
     received = 0
-    async with contextlib.aclosing(punctual(chunks, settings.upload_timeout)) as arriving:
+    async with contextlib.aclosing(with_timeout(chunks, settings.upload_timeout)) as arriving:
         async for chunk in arriving:
             received += len(chunk)
             check_size(received, settings)

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 
 from model_runtime.config import PROMPT_ROWS
 from model_runtime.families.whisper import WhisperSpec
-from slotstream.gateway.replicas.lease import Lease
-from slotstream.gateway.speech.options import Options, Thresholds
+from slotstream.gateway.replicas.lease import ReplicaLease
+from slotstream.gateway.speech.options import SpeechOptions, Thresholds
 from slotstream.gateway.text.detokenizer import decode_text
 from slotstream_protos.internal.decoder_pb2 import Finish, Probe, SamplingParams
 
@@ -17,7 +17,7 @@ _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hypothesis:
+class DecodingResult:
     """The result of one decoding."""
 
     prompt: list[int]
@@ -47,13 +47,13 @@ def text_only(
 
 
 async def decode(
-    lease: Lease,
+    lease: ReplicaLease,
     spec: WhisperSpec,
     tokenizer: Tokenizer,
     prompt: list[int],
     params: SamplingParams,
     on_text: Callable[[list[int], list[float]], None] | None = None,
-) -> Hypothesis:
+) -> DecodingResult:
     tokens: list[int] = []
     logprobs: list[float] = []
     finish = Finish()
@@ -68,7 +68,7 @@ async def decode(
         if on_text:
             on_text(*text_only(spec, response.tokens, response.logprobs))
     text = decode_text(tokenizer, text_only(spec, tokens, logprobs)[0]).strip().encode()
-    return Hypothesis(
+    return DecodingResult(
         prompt=prompt,
         tokens=tokens,
         logprobs=logprobs,
@@ -80,7 +80,7 @@ async def decode(
     )
 
 
-def first_params(options: Options, prompt: Sequence[int]) -> SamplingParams:
+def first_params(options: SpeechOptions, prompt: Sequence[int]) -> SamplingParams:
     params = SamplingParams()
     params.CopyFrom(options.params)
     if params.timestamps and not params.HasField("max_new_tokens"):
@@ -104,7 +104,7 @@ def warmer_params(first: SamplingParams) -> Iterator[SamplingParams]:
             yield params
 
 
-def least_bad(hypotheses: Sequence[Hypothesis], thresholds: Thresholds) -> Hypothesis:
+def least_bad(hypotheses: Sequence[DecodingResult], thresholds: Thresholds) -> DecodingResult:
     """A loop is very sure of itself, so likelihood counts only among those without one."""
     if sound := [h for h in hypotheses if not h.repeats(thresholds)]:
         return max(sound, key=lambda hypothesis: hypothesis.avg_logprob)

@@ -15,13 +15,13 @@ from model_runtime.families.whisper import SAMPLE_RATE, WINDOW_SAMPLES
 from slotstream.gateway.media.audio import AudioReader
 from slotstream.gateway.media.samples import Samples
 from slotstream.gateway.requests.request import Request
-from slotstream.gateway.requests.tasks import Job, cancel
-from slotstream.gateway.speech.options import Options
+from slotstream.gateway.requests.tasks import StreamingTask, cancel
+from slotstream.gateway.speech.options import SpeechOptions
 from slotstream.gateway.speech.transcriber import Transcriber
-from slotstream.gateway.speech.transcript import Transcript, Update
-from slotstream.gateway.speech.vad import Detector
-from slotstream.gateway.speech.windows import FILE, UNTIMED_FILE, Cutter, Pacing, Window
-from slotstream.gateway.text.deltas import Draft
+from slotstream.gateway.speech.transcript import TranscriptBuilder, Update
+from slotstream.gateway.speech.vad import SileroVad
+from slotstream.gateway.speech.windows import FILE, UNTIMED_FILE, Endpointing, Segmenter, Window
+from slotstream.gateway.text.deltas import TranscriptDraft
 from slotstream_protos.v1.events_pb2 import Event
 
 
@@ -29,11 +29,17 @@ class Recording:
     """`blocks` are [channels, samples]. `glance` lets a short clip go without close listening."""
 
     def __init__(
-        self, blocks: Iterable[Samples], channels: int, pacing: Pacing, *, vad: bool, glance: bool
+        self,
+        blocks: Iterable[Samples],
+        channels: int,
+        endpointing: Endpointing,
+        *,
+        vad: bool,
+        glance: bool,
     ) -> None:
         self._blocks = iter(blocks)
-        self._cutters = [Cutter(pacing, channel) for channel in range(channels)]
-        self._detectors = [Detector() if vad else None for _ in range(channels)]
+        self._segmenters = [Segmenter(endpointing, channel) for channel in range(channels)]
+        self._vads = [SileroVad() if vad else None for _ in range(channels)]
         self._glance = vad and glance and channels == 1
         self._samples = 0
         self._waiting: list[tuple[int, int, Window]] = []  # a heap by offset and channel
@@ -48,18 +54,16 @@ class Recording:
         head = self._read_head()
         if self._glance and 0 < sum(block.shape[1] for block in head) <= WINDOW_SAMPLES:
             clip = np.concatenate([block[0] for block in head])
-            if Detector().speaks_throughout(clip):
+            if SileroVad().speaks_throughout(clip):
                 self._samples = len(clip)
                 yield [Window(clip, offset=0)]
                 return
         for block in itertools.chain(head, self._blocks):
             self._samples += block.shape[1]
-            for samples, detector, cutter in zip(
-                block, self._detectors, self._cutters, strict=True
-            ):
-                self._hold(cutter.feed(samples, detector.feed(samples) if detector else None))
-            yield self._release(min(cutter.offset for cutter in self._cutters))
-        self._hold(window for cutter in self._cutters if (window := cutter.unfinished()))
+            for samples, vad, segmenter in zip(block, self._vads, self._segmenters, strict=True):
+                self._hold(segmenter.feed(samples, vad.feed(samples) if vad else None))
+            yield self._release(min(segmenter.offset for segmenter in self._segmenters))
+        self._hold(window for segmenter in self._segmenters if (window := segmenter.unfinished()))
         yield self._release(self._samples)
 
     def _read_head(self) -> list[Samples]:
@@ -84,7 +88,7 @@ class Recording:
 
 
 async def transcribe_file(
-    request: Request, options: Options, file: BinaryIO
+    request: Request, options: SpeechOptions, file: BinaryIO
 ) -> AsyncGenerator[Event, None]:
     """Every event after Started."""
     # One thread makes every call on the reader, so it is never closed in the middle of a read.
@@ -112,7 +116,11 @@ async def transcribe_file(
 
 class _File:
     def __init__(
-        self, request: Request, options: Options, reader: AudioReader, thread: ThreadPoolExecutor
+        self,
+        request: Request,
+        options: SpeechOptions,
+        reader: AudioReader,
+        thread: ThreadPoolExecutor,
     ) -> None:
         self._request = request
         self._reader = reader
@@ -125,13 +133,13 @@ class _File:
             glance=not options.word_timestamps,
         )
         self._transcriber = Transcriber(request, options, reader.channels)
-        self._transcript = Transcript(request, options, reader.channels)
+        self._transcript = TranscriptBuilder(request, options, reader.channels)
         # A window keeps its place until its events have been taken, which bounds memory.
         self._places = asyncio.Semaphore(request.settings.windows_in_flight)
-        self._in_flight: deque[Job[Update]] = deque()
+        self._in_flight: deque[StreamingTask[Update]] = deque()
 
     async def events(self) -> AsyncGenerator[Event, None]:
-        starter = Job(self._start_windows)
+        starter = StreamingTask(self._start_windows)
         try:
             async for start in starter.results():
                 for event in self._transcript.release(before=start):
@@ -142,7 +150,7 @@ class _File:
                 self._in_flight.popleft()
                 self._places.release()
         finally:
-            await cancel(starter.task, *(job.task for job in self._in_flight))
+            await cancel(starter.task, *(window.task for window in self._in_flight))
         languages = [channel.language for channel in self._transcriber.channels]
         seconds = self._recording.seconds
         for event in self._transcript.finish(seconds, languages, self._reader.warnings):
@@ -150,7 +158,7 @@ class _File:
 
     async def _start_windows(self, started: Callable[[float], None]) -> None:
         steps = self._recording.steps()
-        latest: dict[int, Job[Update]] = {}  # by channel
+        latest: dict[int, StreamingTask[Update]] = {}  # by channel
 
         def step() -> list[Window] | None:
             return next(steps, None)
@@ -165,16 +173,18 @@ class _File:
                 self._in_flight.append(latest[window.channel])
                 started(window.start)
 
-    async def _wait_for(self, before: Job[Update], channel: int) -> None:
+    async def _wait_for(self, before: StreamingTask[Update], channel: int) -> None:
         """Waits as long as the next window depends on this one, for its language or its text."""
         if not self._transcriber.is_ready_for(channel):
             await before.responded.wait()
         if not self._transcriber.is_ready_for(channel):
             await asyncio.wait([before.task])
 
-    def _start(self, window: Window) -> Job[Update]:
+    def _start(self, window: Window) -> StreamingTask[Update]:
         async def work(send: Callable[[Update], None]) -> None:
-            draft = Draft(self._request.model.tokenizer, window.channel, send, streamed=True)
+            draft = TranscriptDraft(
+                self._request.model.tokenizer, window.channel, send, streamed=True
+            )
             await self._transcriber.transcribe(window, draft, send)
 
-        return Job(work)
+        return StreamingTask(work)

@@ -4,16 +4,16 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from slotstream.gateway.replicas.lease import Lease
-from slotstream.gateway.speech.options import Options
+from slotstream.gateway.replicas.lease import ReplicaLease
+from slotstream.gateway.speech.options import SpeechOptions
 from slotstream.gateway.speech.windows import Window, measured
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
 
 # A cough or a greeting must not decide for a whole recording. Detection goes on until one
 # language has this many seconds of speech, each weighted by the model's confidence.
 _SETTLED = 6.0
-# What a window counts for if the detector hears no speech in it, as in singing.
-_LEAST_SAY = 0.1
+# What a window counts for if the VAD hears no speech in it, as in singing.
+_MIN_VOTE = 0.1
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Guess:
 class Language:
     """The language that was given, or else the best guess so far."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: SpeechOptions) -> None:
         self._options = options
         self._guesses: dict[int, Guess] = {}  # by offset, so that no window counts twice
 
@@ -45,8 +45,8 @@ class Language:
         probability = max(g.probability for g in self._guesses.values() if g.language == language)
         return Guess(language, probability, weight)
 
-    async def of(self, window: Window, lease: Lease) -> str:
-        """The language to transcribe a window in, which the window has a say in."""
+    async def of(self, window: Window, lease: ReplicaLease) -> str:
+        """Returns the language to transcribe a window in, after recording its vote."""
         if self._options.language is not None:
             return self._options.language
         if not self.settled:
@@ -55,19 +55,19 @@ class Language:
         assert best is not None
         return best.language
 
-    async def guess(self, window: Window, lease: Lease) -> str:
-        """The same for a window that is not finished, and whose say is not kept."""
+    async def guess(self, window: Window, lease: ReplicaLease) -> str:
+        """Detects the language of a partial live window without recording its vote."""
         if self.settled:
             return await self.of(window, lease)
         guess, best = await self._detect(window, lease), self.best()
         return best.language if best and best.weight > guess.weight else guess.language
 
     def forget(self, window: Window) -> None:
-        """The window turned out to hold no speech."""
+        """Drops the vote of a window that turned out to hold no speech."""
         if not self.settled:
             self._guesses.pop(window.offset, None)
 
-    async def _detect(self, window: Window, lease: Lease) -> Guess:
+    async def _detect(self, window: Window, lease: ReplicaLease) -> Guess:
         spec = self._options.spec
         codes = {spec.languages[code]: code for code in self._options.candidates}
         params = SamplingParams(max_new_tokens=1, allowed_tokens=codes)
@@ -81,4 +81,4 @@ class Language:
         if not self._options.vad:
             window = await measured(window)
         seconds = window.seconds if window.speech is None else window.speech_after(0.0)
-        return Guess(codes[token], probability, probability * max(seconds, _LEAST_SAY))
+        return Guess(codes[token], probability, probability * max(seconds, _MIN_VOTE))

@@ -10,18 +10,18 @@ from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.media.samples import PcmDecoder, Samples
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.requests.tasks import cancel
-from slotstream.gateway.speech.options import Options
-from slotstream.gateway.speech.partial import Preview
+from slotstream.gateway.speech.options import SpeechOptions
+from slotstream.gateway.speech.partial import PartialDecoder
 from slotstream.gateway.speech.transcriber import Transcriber
-from slotstream.gateway.speech.transcript import Transcript, Update
-from slotstream.gateway.speech.vad import Detector
-from slotstream.gateway.speech.windows import LIVE, Cutter, Window
-from slotstream.gateway.text.deltas import Draft
+from slotstream.gateway.speech.transcript import TranscriptBuilder, Update
+from slotstream.gateway.speech.vad import SileroVad
+from slotstream.gateway.speech.windows import LIVE, Segmenter, Window
+from slotstream.gateway.text.deltas import TranscriptDraft
 from slotstream_protos.v1.events_pb2 import Event
 from slotstream_protos.v1.speech_pb2 import LiveMode
 
 # Seconds of new audio between provisional passes. A word waits half of this, on average.
-_PREVIEW_EVERY = 0.8
+_PARTIAL_EVERY = 0.8
 # Seconds by which input may be late before what was said so far becomes final.
 _STALL = 2.0
 # Finished windows that may wait. Beyond them, input is left unread, and so its sender waits.
@@ -31,7 +31,7 @@ _SLICE = 8_000
 
 
 def transcribe_live(
-    request: Request, options: Options, mode: LiveMode, chunks: AsyncIterator[bytes]
+    request: Request, options: SpeechOptions, mode: LiveMode, chunks: AsyncIterator[bytes]
 ) -> AsyncGenerator[Event, None]:
     """Checks the options at once, and gives every event after Started."""
     if options.split_channels or options.track is not None:
@@ -42,13 +42,13 @@ def transcribe_live(
 
 
 async def _events(
-    request: Request, options: Options, listener: "_Listener", chunks: AsyncIterator[bytes]
+    request: Request, options: SpeechOptions, listener: "_Listener", chunks: AsyncIterator[bytes]
 ) -> AsyncGenerator[Event, None]:
     transcriber = Transcriber(request, options, channels=1)
-    transcript = Transcript(request, options, channels=1)
-    preview = Preview(request, options, transcriber.channels[0])
+    transcript = TranscriptBuilder(request, options, channels=1)
+    partial = PartialDecoder(request, options, transcriber.channels[0])
     updates: deque[Update] = deque()
-    draft = Draft(request.model.tokenizer, 0, updates.append, streamed=False)
+    draft = TranscriptDraft(request.model.tokenizer, 0, updates.append, streamed=False)
 
     listening = asyncio.create_task(listener.listen(chunks))
     try:
@@ -56,7 +56,7 @@ async def _events(
             window, finished = work
             if finished:
                 await transcriber.transcribe(window, draft, updates.append)
-            elif text := await preview.read(window):
+            elif text := await partial.read(window):
                 draft.show(*text)
             while updates:
                 for event in transcript.add(updates.popleft()):
@@ -74,15 +74,15 @@ class _Listener:
     def __init__(self, request: Request, pcm: PcmDecoder, *, vad: bool) -> None:
         self._request = request
         self._pcm = pcm
-        self._detector = Detector() if vad else None
-        self._cutter = Cutter(LIVE)
+        self._vad = SileroVad() if vad else None
+        self._segmenter = Segmenter(LIVE)
         self._finished: deque[Window] = deque()
         self._heard = asyncio.Event()
         self._taken = asyncio.Event()
         self._closed = False
         self._samples = 0
         self._chunk_start = 0.0
-        self._previewed = 0.0  # the time up to which audio has been handed out
+        self._decoded_to = 0.0  # the time up to which audio has been handed out
 
     @property
     def seconds(self) -> float:
@@ -110,47 +110,47 @@ class _Listener:
 
     async def next_window(self) -> tuple[Window, bool] | None:
         """A finished window if one waits, or else the unfinished one once it has grown."""
-        growth, waited = _PREVIEW_EVERY, 0.0
+        growth, waited = _PARTIAL_EVERY, 0.0
         while not self._finished:
             if self._closed:
                 return None
             if window := self._grown(growth):
-                self._previewed = self.seconds
+                self._decoded_to = self.seconds
                 return window, False
             # A sender of long chunks is not late until it has had the time to record another.
             late = waited - (self.seconds - self._chunk_start)
-            if late >= _STALL and (window := self._cutter.cut()):
+            if late >= _STALL and (window := self._segmenter.cut()):
                 return window, True
             self._heard.clear()
-            waited += _PREVIEW_EVERY
+            waited += _PARTIAL_EVERY
             growth = 0.0  # If the input stalls, what there is gets shown.
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PREVIEW_EVERY):
+                async with asyncio.timeout(_PARTIAL_EVERY):
                     await self._heard.wait()
-                growth, waited = _PREVIEW_EVERY, 0.0
+                growth, waited = _PARTIAL_EVERY, 0.0
         self._taken.set()
         return self._finished.popleft(), True
 
     def _grown(self, growth: float) -> Window | None:
-        if self.seconds - self._previewed <= growth:
+        if self.seconds - self._decoded_to <= growth:
             return None
-        window = self._cutter.unfinished()
+        window = self._segmenter.unfinished()
         if window is None or window.speech is None:
             return window
         # The model makes things up from the first syllable, and nothing from a further pause.
         begun = window.seconds - window.speech[0].start > growth / 2
-        spoken = window.speech_after(self._previewed - window.start) > 0
+        spoken = window.speech_after(self._decoded_to - window.start) > 0
         return window if begun and spoken else None
 
     def _flush(self) -> None:
         self._hear(self._pcm.flush())
-        if last := self._cutter.unfinished():
+        if last := self._segmenter.unfinished():
             self._finished.append(last)
 
     def _hear(self, samples: Samples) -> None:
         self._samples += len(samples)
         self._request.audio_seconds = self.seconds
-        probabilities = self._detector.feed(samples) if self._detector else None
-        if windows := self._cutter.feed(samples, probabilities):
+        probabilities = self._vad.feed(samples) if self._vad else None
+        if windows := self._segmenter.feed(samples, probabilities):
             self._finished += windows
             self._heard.set()

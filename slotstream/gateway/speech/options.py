@@ -22,7 +22,7 @@ class Thresholds:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class SpeechOptions:
     spec: WhisperSpec
     language: str | None  # None: detected, among the candidates
     candidates: tuple[str, ...]
@@ -38,7 +38,7 @@ class Options:
     track: int | None
 
 
-def read_options(model: ServedModel, asked: speech_pb2.TranscribeOptions) -> Options:
+def read_options(model: ServedModel, asked: speech_pb2.TranscribeOptions) -> SpeechOptions:
     spec = model.spec
     assert isinstance(spec, WhisperSpec)
     if asked.task not in speech_pb2.Task.values():
@@ -56,7 +56,7 @@ def read_options(model: ServedModel, asked: speech_pb2.TranscribeOptions) -> Opt
     language, candidates = _read_languages(model.name, spec, asked)
     params = read_sampling_params(model, asked.decoding)
     params.timestamps = asked.timestamps or not asked.HasField("timestamps")
-    return Options(
+    return SpeechOptions(
         spec=spec,
         language=language,
         candidates=candidates,

@@ -4,10 +4,10 @@ import contextlib
 import itertools
 
 from slotstream.gateway.replicas.client import ReplicaLost
-from slotstream.gateway.replicas.lease import Lease
+from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.speech import fallback
-from slotstream.gateway.speech.options import Options
+from slotstream.gateway.speech.options import SpeechOptions
 from slotstream.gateway.speech.transcriber import Channel
 from slotstream.gateway.speech.windows import Window
 from slotstream.gateway.speech.words import group_words
@@ -17,10 +17,10 @@ from slotstream_protos.internal.decoder_pb2 import SamplingParams
 _TOKENS_PER_SECOND = 24
 
 
-class Preview:
+class PartialDecoder:
     """Text on which two passes agree prompts the next, which saves its steps and steadies it."""
 
-    def __init__(self, request: Request, options: Options, channel: Channel) -> None:
+    def __init__(self, request: Request, options: SpeechOptions, channel: Channel) -> None:
         self._request = request
         self._options = options
         self._channel = channel
@@ -41,7 +41,9 @@ class Preview:
         self._logprobs: list[float] = []
         self._agreed = 0  # tokens
 
-    async def _read(self, window: Window, lease: Lease) -> tuple[list[int], list[float]] | None:
+    async def _read(
+        self, window: Window, lease: ReplicaLease
+    ) -> tuple[list[int], list[float]] | None:
         options, spec = self._options, self._options.spec
         language = await self._channel.language.guess(window, lease)
         if self._subject != (window.offset, language):

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from tokenizers import Tokenizer
 
 from model_runtime.families.whisper import SECONDS_PER_POSITION
-from slotstream.gateway.replicas.lease import Lease
+from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.speech import segments, words
-from slotstream.gateway.speech.fallback import Hypothesis, decode, first_params, text_only
-from slotstream.gateway.speech.options import Options
-from slotstream.gateway.speech.segments import Cue
+from slotstream.gateway.speech.fallback import DecodingResult, decode, first_params, text_only
+from slotstream.gateway.speech.options import SpeechOptions
+from slotstream.gateway.speech.segments import TokenSegment
 from slotstream.gateway.speech.windows import LONG_PAUSE, Window, measured
 from slotstream.gateway.text.detokenizer import decode_text
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
@@ -24,12 +24,12 @@ _MIN_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Passage:
+class WindowResult:
     """The final result of one encoder pass."""
 
     window: Window
-    hypothesis: Hypothesis
-    cues: list[Cue] = field(default_factory=list)
+    hypothesis: DecodingResult
+    cues: list[TokenSegment] = field(default_factory=list)
     rest: Window | None = None  # speech that the cues do not reach
     cut_short: bool = False  # by a token limit, with no way to go on
     interrupted: bool = False  # the rest begins in the middle of a sentence
@@ -37,13 +37,15 @@ class Passage:
 
 @dataclass(frozen=True)
 class PassageWriter:
-    options: Options
+    options: SpeechOptions
     tokenizer: Tokenizer
-    lease: Lease
+    lease: ReplicaLease
     language: str
 
-    async def write(self, window: Window, hypothesis: Hypothesis, said: list[int]) -> Passage:
-        """`said` is the text before, if that was interrupted."""
+    async def write(
+        self, window: Window, hypothesis: DecodingResult, prefix_tokens: list[int]
+    ) -> WindowResult:
+        """`prefix_tokens` is the text before, if that was interrupted."""
         cues = self._split(window, hypothesis)
         if hypothesis.stopped and cues and window.seconds - cues[-1].end >= _UNSAID:
             window = await measured(window)
@@ -53,8 +55,8 @@ class PassageWriter:
         if self.options.timestamps and not hypothesis.stopped and cues and not cues[-1].closed:
             interrupted = len(cues) == 1
             cues = cues[:-1] or [await self._close(cues[0], hypothesis, window.seconds)]
-        if said and cues:
-            cues[0] = self._without_echo(cues[0], said)
+        if prefix_tokens and cues:
+            cues[0] = self._without_echo(cues[0], prefix_tokens)
         closed = bool(cues) and cues[-1].closed
         reached = cues[-1].end if closed else window.seconds
         unsaid = _UNSAID if hypothesis.stopped else _UNSAID_AT_LIMIT
@@ -72,9 +74,9 @@ class PassageWriter:
                 cut_short = True
         seconds = window.seconds if rest is None else reached
         cues = await self._time(segments.fit_to_window(cues, seconds), window, seconds)
-        return Passage(window, hypothesis, cues, rest, cut_short, interrupted)
+        return WindowResult(window, hypothesis, cues, rest, cut_short, interrupted)
 
-    def _split(self, window: Window, hypothesis: Hypothesis) -> list[Cue]:
+    def _split(self, window: Window, hypothesis: DecodingResult) -> list[TokenSegment]:
         spec = self.options.spec
         tokens, logprobs = hypothesis.tokens, hypothesis.logprobs
         if not self.options.timestamps:
@@ -82,7 +84,7 @@ class PassageWriter:
         cues = segments.split_at_timestamps(spec, tokens, logprobs, window.seconds)
         return [cue for cue in cues if decode_text(self.tokenizer, cue.tokens).strip()]
 
-    async def _with_last_segment(self, hypothesis: Hypothesis) -> Hypothesis:
+    async def _with_last_segment(self, hypothesis: DecodingResult) -> DecodingResult:
         """Whisper opens a segment and leaves it empty if it thinks that the window's end cuts it.
 
         Windows end at pauses, so it is made to say that segment, which saves an encoder pass.
@@ -103,16 +105,18 @@ class PassageWriter:
         tokens, logprobs = hypothesis.tokens + more.tokens, hypothesis.logprobs + more.logprobs
         return replace(hypothesis, tokens=tokens, logprobs=logprobs)
 
-    def _without_echo(self, cue: Cue, said: list[int]) -> Cue:
+    def _without_echo(self, cue: TokenSegment, prefix_tokens: list[int]) -> TokenSegment:
         """A timestamp in the middle of a sentence can fall inside a word, which is heard twice."""
-        last = words.group_words(self.tokenizer, said)[-1]
+        last = words.group_words(self.tokenizer, prefix_tokens)[-1]
         first, *others = words.group_words(self.tokenizer, cue.tokens)
         if not others or first.text.casefold() != last.text.casefold():
             return cue
         echo = first.token_count
         return replace(cue, tokens=cue.tokens[echo:], logprobs=cue.logprobs[echo:])
 
-    async def _close(self, cue: Cue, hypothesis: Hypothesis, seconds: float) -> Cue:
+    async def _close(
+        self, cue: TokenSegment, hypothesis: DecodingResult, seconds: float
+    ) -> TokenSegment:
         """With no timestamp to go back to, asks the model for one after the last whole word."""
         partial = words.group_words(self.tokenizer, cue.tokens)[-1].token_count
         if len(cue.tokens) - partial < _MIN_TOKENS or hypothesis.repeats(self.options.thresholds):
@@ -124,9 +128,11 @@ class PassageWriter:
         responses = self.lease.decode(hypothesis.prompt + hypothesis.tokens[:-partial], params)
         (token,) = [token async for response in responses for token in response.tokens]
         end = (token - first) * SECONDS_PER_POSITION
-        return Cue(cue.start, end, cue.tokens[:-partial], cue.logprobs[:-partial])
+        return TokenSegment(cue.start, end, cue.tokens[:-partial], cue.logprobs[:-partial])
 
-    async def _time(self, cues: list[Cue], window: Window, seconds: float) -> list[Cue]:
+    async def _time(
+        self, cues: list[TokenSegment], window: Window, seconds: float
+    ) -> list[TokenSegment]:
         speech = window.speech or ()
         cues = [segments.fit_to_speech(cue, speech) for cue in cues]
         pauses = segments.long_pauses(speech) if self.options.timestamps else []

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from model_runtime.families.whisper import SECONDS_PER_POSITION, WhisperSpec
 from slotstream.gateway.speech.vad import Span
 from slotstream.gateway.speech.windows import LONG_PAUSE
-from slotstream.gateway.speech.words import Word
+from slotstream.gateway.speech.words import TimedWord
 
 
 @dataclass(frozen=True)
-class Cue:
+class TokenSegment:
     """A segment in the making. It holds text tokens only."""
 
     start: float
@@ -19,12 +19,12 @@ class Cue:
     tokens: list[int]
     logprobs: list[float]
     closed: bool = True  # False: no timestamp follows its text, and `end` is the window's
-    words: tuple[Word, ...] = ()
+    words: tuple[TimedWord, ...] = ()
 
 
 def split_at_timestamps(
     spec: WhisperSpec, tokens: Sequence[int], logprobs: Sequence[float], seconds: float
-) -> list[Cue]:
+) -> list[TokenSegment]:
     """Times are the model's own, and may lie past the window's `seconds`."""
     cues = []
     start = 0.0
@@ -37,29 +37,29 @@ def split_at_timestamps(
         elif token >= spec.timestamps.first:
             time = max(start, (token - spec.timestamps.first) * SECONDS_PER_POSITION)
             if text:
-                cues.append(Cue(start, time, text, scores))
+                cues.append(TokenSegment(start, time, text, scores))
             start, text, scores = time, [], []
     if text:
-        cues.append(Cue(start, max(start, seconds), text, scores, closed=False))
+        cues.append(TokenSegment(start, max(start, seconds), text, scores, closed=False))
     return cues
 
 
-def fit_to_window(cues: Sequence[Cue], seconds: float) -> list[Cue]:
+def fit_to_window(cues: Sequence[TokenSegment], seconds: float) -> list[TokenSegment]:
     """The model's clock can run fast. Text that it puts past the end joins the cue before."""
-    fitted: list[Cue] = []
+    fitted: list[TokenSegment] = []
     for cue in cues:
         if cue.start < seconds:
             fitted.append(replace(cue, end=min(cue.end, seconds)))
         elif fitted:
             last = fitted[-1]
             tokens, logprobs = last.tokens + cue.tokens, last.logprobs + cue.logprobs
-            fitted[-1] = Cue(last.start, seconds, tokens, logprobs)
+            fitted[-1] = TokenSegment(last.start, seconds, tokens, logprobs)
         else:
             fitted.append(replace(cue, start=0.0, end=seconds))
     return fitted
 
 
-def fit_to_speech(cue: Cue, speech: Sequence[Span]) -> Cue:
+def fit_to_speech(cue: TokenSegment, speech: Sequence[Span]) -> TokenSegment:
     """Takes silence off both ends of a cue."""
     heard = [span for span in speech if span.overlap(cue.start, cue.end) > 0]
     if not heard:
@@ -72,10 +72,12 @@ def long_pauses(speech: Sequence[Span]) -> list[Span]:
     return [pause for pause in pauses if pause.end - pause.start >= LONG_PAUSE]
 
 
-def split_at_pauses(cue: Cue, words: Sequence[Word], pauses: Sequence[Span]) -> list[Cue]:
+def split_at_pauses(
+    cue: TokenSegment, words: Sequence[TimedWord], pauses: Sequence[Span]
+) -> list[TokenSegment]:
     """Gives a cue its words and their times, and splits it where a pause lies between two."""
 
-    def pauses_before(word: Word) -> int:
+    def pauses_before(word: TimedWord) -> int:
         return sum(pause.start + pause.end < word.start + word.end for pause in pauses)
 
     cues, first = [], 0
@@ -83,6 +85,6 @@ def split_at_pauses(cue: Cue, words: Sequence[Word], pauses: Sequence[Span]) -> 
         part = tuple(group)
         last = first + sum(word.token_count for word in part)
         tokens, logprobs = cue.tokens[first:last], cue.logprobs[first:last]
-        cues.append(Cue(part[0].start, part[-1].end, tokens, logprobs, words=part))
+        cues.append(TokenSegment(part[0].start, part[-1].end, tokens, logprobs, words=part))
         first = last
     return cues

@@ -5,24 +5,24 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.speech.language import Language
-from slotstream.gateway.speech.options import Options
-from slotstream.gateway.speech.passage import Passage
-from slotstream.gateway.speech.segments import Cue
+from slotstream.gateway.speech.options import SpeechOptions
+from slotstream.gateway.speech.passage import WindowResult
+from slotstream.gateway.speech.segments import TokenSegment
 from slotstream.gateway.text.detokenizer import decode_text
 from slotstream_protos.v1 import events_pb2
 from slotstream_protos.v1.events_pb2 import Done, Event, Retract, Segment, TextDelta
 
-Update = TextDelta | Retract | Passage
+Update = TextDelta | Retract | WindowResult
 
 _MAX_WARNINGS = 20
 # Seconds of what sounds like speech, and gave no text, that deserve a warning.
 _MISSED_SPEECH = 1.0
 
 
-class Transcript:
+class TranscriptBuilder:
     """Takes each window's updates in turn. A passage is a window's last update."""
 
-    def __init__(self, request: Request, options: Options, channels: int) -> None:
+    def __init__(self, request: Request, options: SpeechOptions, channels: int) -> None:
         self._tokenizer = request.model.tokenizer
         self._options = options
         self._interleaved = channels > 1
@@ -34,7 +34,7 @@ class Transcript:
         self._further_warnings = 0
 
     def add(self, update: Update) -> Iterator[Event]:
-        if isinstance(update, Passage):
+        if isinstance(update, WindowResult):
             for cue in update.cues:
                 bisect.insort(self._held, self._segment(update, cue), key=lambda s: s.start)
             self._check(update)
@@ -74,7 +74,7 @@ class Transcript:
             done.language, done.language_probability = best.language, best.probability
         yield Event(done=done)
 
-    def _segment(self, passage: Passage, cue: Cue) -> Segment:
+    def _segment(self, passage: WindowResult, cue: TokenSegment) -> Segment:
         window, hypothesis = passage.window, passage.hypothesis
 
         def clock(seconds: float) -> float:
@@ -106,7 +106,7 @@ class Transcript:
             window=self._window,
         )
 
-    def _check(self, passage: Passage) -> None:
+    def _check(self, passage: WindowResult) -> None:
         window, thresholds = passage.window, self._options.thresholds
         self._cut_short |= passage.cut_short
         if passage.cut_short:

@@ -41,7 +41,7 @@ class Span(NamedTuple):
         return min(self.end, end) - max(self.start, start)
 
 
-class Detector:
+class SileroVad:
     """Follows one channel. It costs about 2 ms for each second of audio."""
 
     def __init__(self) -> None:
@@ -104,7 +104,7 @@ def is_clear_speech(probabilities: Samples) -> bool:
 
 def warm_up() -> None:
     """Loads the model. Blocking."""
-    Detector().feed(np.zeros(FRAME, np.float32))
+    SileroVad().feed(np.zeros(FRAME, np.float32))
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from slotstream.gateway.media.samples import Samples
 from slotstream.gateway.speech.vad import (
     FRAME,
     FRAME_SECONDS,
-    Detector,
+    SileroVad,
     Span,
     is_clear_speech,
     speech_frames,
@@ -20,7 +20,7 @@ from slotstream.gateway.speech.vad import (
 
 # No cue spans a pause this long, and no window begins or ends with one.
 LONG_PAUSE = 2.0
-# What is kept of such a pause, for soft sounds that the detector misses.
+# What is kept of such a pause, for soft sounds that the VAD misses.
 _MARGIN = 0.5
 # What a second of unused window costs, where a cut in the middle of a word costs about 1.5.
 _COST_PER_SECOND = 0.06
@@ -32,7 +32,7 @@ class Window:
     offset: int  # samples before it in the recording
     channel: int = 0
     speech: tuple[Span, ...] | None = None  # from the window's start; None until measured
-    clear: bool = False  # the detector is sure of some of that speech
+    clear: bool = False  # the VAD is sure of some of that speech
 
     @property
     def start(self) -> float:
@@ -64,11 +64,11 @@ async def measured(window: Window) -> Window:
     """The window with its speech, which is looked for now if it has not been yet."""
     if window.speech is not None:
         return window
-    return window.heard_as(await asyncio.to_thread(Detector().feed, window.samples))
+    return window.heard_as(await asyncio.to_thread(SileroVad().feed, window.samples))
 
 
 @dataclass(frozen=True)
-class Pacing:
+class Endpointing:
     """When a window ends. All in seconds."""
 
     longest: float
@@ -83,18 +83,18 @@ class Pacing:
 
 _FULL = WINDOW_SAMPLES / SAMPLE_RATE
 # A window costs much the same however full it is, so it holds all but the longest pauses...
-FILE = Pacing(_FULL, 5.0, LONG_PAUSE)
+FILE = Endpointing(_FULL, 5.0, LONG_PAUSE)
 # ...unless it is one cue.
-UNTIMED_FILE = Pacing(_FULL, LONG_PAUSE, LONG_PAUSE)
+UNTIMED_FILE = Endpointing(_FULL, LONG_PAUSE, LONG_PAUSE)
 # Short enough to decode again every second, long enough to give the model some context.
-LIVE = Pacing(15.0, 0.9, 0.25)
+LIVE = Endpointing(15.0, 0.9, 0.25)
 
 
-class Cutter:
+class Segmenter:
     """Cuts one channel. Without probabilities, all of it is kept and cut where it is quietest."""
 
-    def __init__(self, pacing: Pacing, channel: int = 0) -> None:
-        self._pacing = pacing
+    def __init__(self, endpointing: Endpointing, channel: int = 0) -> None:
+        self._endpointing = endpointing
         self._channel = channel
         self._samples: Samples = np.zeros(0, np.float32)
         self._probabilities: Samples = np.zeros(0, np.float32)
@@ -123,7 +123,7 @@ class Cutter:
         """Ends the unfinished window here, although more audio may follow."""
         if self.unfinished() is None:
             return None
-        # The detector has yet to judge the samples of a frame that is not whole.
+        # The VAD has yet to judge the samples of a frame that is not whole.
         frames = len(self._probabilities)
         length = frames * FRAME if self._measured else len(self._samples)
         window = self._window(length)
@@ -145,10 +145,10 @@ class Cutter:
 
     def _find_end(self, runs: Sequence[tuple[int, int]]) -> int | None:
         """The frame before which the first window ends, if that is known yet."""
-        longest = round(self._pacing.longest * SAMPLE_RATE)
+        longest = round(self._endpointing.longest * SAMPLE_RATE)
         next_starts = [start for start, _ in runs[1:]] + [len(self._probabilities)]
         for (_, end), next_start in zip(runs, next_starts, strict=True):
-            pause = self._pacing.pause(end * FRAME_SECONDS)
+            pause = self._endpointing.pause(end * FRAME_SECONDS)
             cut = end + _frames(min(_MARGIN, pause / 2))
             if next_start - end >= _frames(pause) and cut * FRAME <= longest:
                 return cut
@@ -158,7 +158,7 @@ class Cutter:
         """The clearest pause in the last third of the window, a late one if several will do."""
         frames = self._samples[: limit * FRAME].reshape(limit, FRAME)
         loudness = frames.std(axis=1)
-        # The detector passes over the short gaps between words; loudness shows them.
+        # The VAD passes over the short gaps between words; loudness shows them.
         loudness = np.minimum(1.0, loudness / (np.percentile(loudness, 75) + 1e-9))
         unused = np.arange(limit, 0, -1) * FRAME_SECONDS
         cost = _smooth(self._probabilities[:limit], 7) + _smooth(loudness, 5)

@@ -20,7 +20,7 @@ _PAUSE = 0.3
 
 
 @dataclass(frozen=True)
-class Word:
+class TimedWord:
     text: str  # with its leading space and its punctuation
     token_count: int
     start: float = 0.0
@@ -29,10 +29,10 @@ class Word:
     unspoken: int = 0  # tokens of the punctuation at its end, which take up the pause after it
 
 
-def group_words(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[Word]:
+def group_words(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[TimedWord]:
     """Every token is in one word. Where a script has no spaces, a word is a token's characters."""
     stream = TextStream(tokenizer)
-    words: list[Word] = []
+    words: list[TimedWord] = []
     for token in tokens:
         if not (piece := stream.add([token], [0.0])):
             continue
@@ -41,12 +41,12 @@ def group_words(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[Word]:
             closing = _is_spoken(last.text) and not _is_spoken(piece.text)
             unspoken = last.unspoken + len(piece.tokens) if closing else 0
             count = last.token_count + len(piece.tokens)
-            words.append(Word(last.text + piece.text, count, unspoken=unspoken))
+            words.append(TimedWord(last.text + piece.text, count, unspoken=unspoken))
         else:
-            words.append(Word(piece.text, len(piece.tokens)))
+            words.append(TimedWord(piece.text, len(piece.tokens)))
     if broken := len(tokens) - sum(word.token_count for word in words):
-        last = words.pop() if words else Word("", 0)
-        words.append(Word(last.text, last.token_count + broken))
+        last = words.pop() if words else TimedWord("", 0)
+        words.append(TimedWord(last.text, last.token_count + broken))
     return words
 
 
@@ -77,8 +77,8 @@ def _opens(mark: str) -> bool:
 
 
 def time_words(
-    words: Sequence[Word], times: Sequence[float], probabilities: Sequence[float]
-) -> list[Word]:
+    words: Sequence[TimedWord], times: Sequence[float], probabilities: Sequence[float]
+) -> list[TimedWord]:
     """`times` holds the start of each token, and last the end of the text."""
     timed, first = [], 0
     for word in words:
@@ -89,10 +89,10 @@ def time_words(
     return timed
 
 
-def tighten(words: Sequence[Word], speech: Sequence[Span]) -> list[Word]:
+def tighten(words: Sequence[TimedWord], speech: Sequence[Span]) -> list[TimedWord]:
     """Alignment gives every pause to some word. This takes it out again."""
     phrases = _phrases(speech)
-    tight: list[Word] = []
+    tight: list[TimedWord] = []
     for word in words:
         touched = [phrase for phrase in phrases if phrase.overlap(word.start, word.end) > 0]
         if touched:
@@ -102,7 +102,7 @@ def tighten(words: Sequence[Word], speech: Sequence[Span]) -> list[Word]:
     return tight
 
 
-def _spoken_in(word: Word, before: Word | None, touched: Sequence[Span]) -> Span:
+def _spoken_in(word: TimedWord, before: TimedWord | None, touched: Sequence[Span]) -> Span:
     # People pause at punctuation, which says more than a tenth of a second of overlap does.
     ends_clause = not _is_spoken(word.text[-1:])
     starts_clause = before is None or not _is_spoken(before.text[-1:])

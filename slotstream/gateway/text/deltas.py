@@ -8,7 +8,7 @@ from slotstream.gateway.text.detokenizer import TextStream
 from slotstream_protos.v1.events_pb2 import Retract, TextDelta
 
 
-class Draft:
+class TranscriptDraft:
     """Takes text tokens. Unless it is `streamed`, it changes only when `show` is called."""
 
     def __init__(

@@ -7,7 +7,7 @@ import pytest
 
 from slotstream.gateway.cluster.directory import ReplicaRecord
 from slotstream.gateway.replicas.client import Replica, ReplicaLost
-from slotstream.gateway.replicas.lease import Lease
+from slotstream.gateway.replicas.lease import ReplicaLease
 from tests.support.calls import (
     Wired,
     clip,
@@ -118,7 +118,7 @@ def test_a_window_that_breaks_every_replica_is_not_run_for_ever(serve, check_sou
 
     api = serve()
     with monkeypatch.context() as patch, fails("UNAVAILABLE", "tiny-0 failed"):
-        patch.setattr(Lease, "encode", fail)
+        patch.setattr(ReplicaLease, "encode", fail)
         api.transcribe()
     assert api.stats().gateways[0].retries == 3
     assert check_sound(api) == {"UNAVAILABLE": 1}

@@ -3,7 +3,7 @@
 import pytest
 
 from slotstream import Client, Retract, Segment
-from slotstream.gateway.replicas.lease import Lease
+from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
 from tests.support.media import clip_a
 from tests.support.speech import A, encode, final_text, of_type, plain, tiny, wav
@@ -13,7 +13,7 @@ from tests.support.stack import TINY, Stack
 @pytest.fixture
 def greedy_loops(monkeypatch):
     """Drives the decoder in a circle at temperature 0, with a penalty that rewards repeats."""
-    decode = Lease.decode
+    decode = ReplicaLease.decode
 
     def looping(lease, prompt, params, **keywords):
         loop = SamplingParams(
@@ -22,7 +22,7 @@ def greedy_loops(monkeypatch):
         loop.allowed_tokens.extend([tiny().spec.timestamps.first, *encode(" The morning train")])
         return decode(lease, prompt, params if params.temperature else loop, **keywords)
 
-    monkeypatch.setattr(Lease, "decode", looping)
+    monkeypatch.setattr(ReplicaLease, "decode", looping)
 
 
 def test_fallback_mends_a_loop_with_one_encoder_pass(stack, greedy_loops):

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from slotstream import Client, Retract, Segment, SlotstreamError, TextDelta
-from slotstream.gateway.replicas.lease import Lease
+from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.speech import passage
-from slotstream.gateway.speech.vad import Detector
+from slotstream.gateway.speech.vad import SileroVad
 from slotstream.settings import ModelEntry
 from tests.support.media import RATE, SPEECH, clip_a, clip_b, noise, silence, speech
 from tests.support.speech import A, B, encode, final_text, of_type, plain, tiny, wav
@@ -39,13 +39,13 @@ def assert_times_are_sound(transcript):
 @pytest.fixture
 def prompts(monkeypatch):
     """The prompt of every call to the decoder."""
-    seen, decode = [], Lease.decode
+    seen, decode = [], ReplicaLease.decode
 
     def spy(lease, prompt, *arguments, **keywords):
         seen.append(list(prompt))
         return decode(lease, prompt, *arguments, **keywords)
 
-    monkeypatch.setattr(Lease, "decode", spy)
+    monkeypatch.setattr(ReplicaLease, "decode", spy)
     return seen
 
 
@@ -232,7 +232,7 @@ def test_losing_a_replica_loses_and_repeats_no_segment(stack):
 
 def test_a_clip_that_passed_at_a_glance_and_gave_no_text_is_warned_of(speech_client, monkeypatch):
     monkeypatch.setattr(passage, "decode_text", lambda *_: "")
-    assert Detector().speaks_throughout(clip_a())
+    assert SileroVad().speaks_throughout(clip_a())
     transcript = speech_client.transcribe(wav(clip_a()), language="en")
     assert transcript.text == ""
     assert ["gave no text" in warning for warning in transcript.warnings] == [True]

@@ -1,7 +1,7 @@
 import pytest
 
 from slotstream.gateway.speech.segments import (
-    Cue,
+    TokenSegment,
     fit_to_speech,
     fit_to_window,
     long_pauses,
@@ -9,7 +9,7 @@ from slotstream.gateway.speech.segments import (
     split_at_timestamps,
 )
 from slotstream.gateway.speech.vad import Span
-from slotstream.gateway.speech.words import Word
+from slotstream.gateway.speech.words import TimedWord
 from tests.support.speech import tiny
 
 
@@ -21,7 +21,7 @@ def split(*items, seconds=10.0):
 
 
 def cue(start, end, *tokens, closed=True):
-    return Cue(start, end, list(tokens), [-token for token in tokens], closed)
+    return TokenSegment(start, end, list(tokens), [-token for token in tokens], closed)
 
 
 def test_text_between_two_timestamps_is_a_cue():
@@ -53,7 +53,7 @@ def test_a_cue_loses_the_silence_at_its_ends(given, fitted):
 
 
 def test_a_cue_is_split_only_at_long_pauses():
-    words = [Word(" a", 1, 0, 1), Word(" b", 2, 2, 3), Word(" c", 1, 6, 7)]
+    words = [TimedWord(" a", 1, 0, 1), TimedWord(" b", 2, 2, 3), TimedWord(" c", 1, 6, 7)]
     pauses = long_pauses([Span(0, 1), Span(2, 3), Span(6, 7)])
     parts = split_at_pauses(cue(0, 8, 1, 2, 3, 4), words, pauses)
     assert [(part.start, part.end, part.tokens) for part in parts] == [

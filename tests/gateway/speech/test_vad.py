@@ -4,26 +4,26 @@ import sys
 import numpy as np
 import pytest
 
-from slotstream.gateway.speech.vad import Detector, speech_spans
+from slotstream.gateway.speech.vad import SileroVad, speech_spans
 from tests.support.media import RATE, clip_a, clip_b, noise, silence, speech
 
 
 def heard(samples, after=0.0):
-    spans = speech_spans(Detector().feed(samples))
+    spans = speech_spans(SileroVad().feed(samples))
     return sum(max(0, span.overlap(after, np.inf)) for span in spans)
 
 
 def test_probabilities_do_not_depend_on_how_the_audio_arrives():
-    detector = Detector()
+    detector = SileroVad()
     pieces = np.split(speech(), [0, 1, 100, 700, 20_000, 20_001, 90_000])
     joined = np.concatenate([detector.feed(piece) for piece in pieces])
-    np.testing.assert_allclose(joined, Detector().feed(speech()), atol=1e-4)
+    np.testing.assert_allclose(joined, SileroVad().feed(speech()), atol=1e-4)
 
 
 @pytest.mark.parametrize("level", [0, 0.0003, 0.003, 0.2])
 def test_silence_and_noise_hold_no_speech(level):
     assert heard(noise(10, level)) == 0
-    assert not Detector().speaks_throughout(noise(10, level))
+    assert not SileroVad().speaks_throughout(noise(10, level))
 
 
 def test_faint_speech_is_heard_even_after_loud_speech():
@@ -37,10 +37,10 @@ def test_speech_is_heard_in_noise_as_loud_as_itself():
 
 
 def test_a_glance_passes_steady_speech_and_never_a_long_pause():
-    assert Detector().speaks_throughout(speech())
+    assert SileroVad().speaks_throughout(speech())
     for cut in range(0, len(speech()), 2_003):
         paused = np.concatenate([speech()[:cut], noise(2), speech()[cut:]])
-        assert not Detector().speaks_throughout(paused)
+        assert not SileroVad().speaks_throughout(paused)
 
 
 def test_the_pipeline_loads_no_torch():

@@ -8,7 +8,14 @@ from hypothesis import strategies as st
 
 from slotstream.gateway.speech.file import Recording
 from slotstream.gateway.speech.vad import FRAME, FRAME_SECONDS, Span
-from slotstream.gateway.speech.windows import FILE, LIVE, LONG_PAUSE, UNTIMED_FILE, Cutter, Window
+from slotstream.gateway.speech.windows import (
+    FILE,
+    LIVE,
+    LONG_PAUSE,
+    UNTIMED_FILE,
+    Segmenter,
+    Window,
+)
 from tests.support.media import RATE, clip_a, clip_b, noise, silence, speech
 
 
@@ -20,12 +27,12 @@ def script(*seconds):
     return loudness * np.resize(np.float32([0.1, -0.1]), len(loudness)), probabilities
 
 
-def cut(samples, probabilities, pacing=FILE, block=300):
-    cutter, windows = Cutter(pacing), []
+def cut(samples, probabilities, endpointing=FILE, block=300):
+    segmenter, windows = Segmenter(endpointing), []
     for first in range(0, len(samples) // FRAME + 1, block):
         heard = None if probabilities is None else probabilities[first : first + block]
-        windows += cutter.feed(samples[first * FRAME : (first + block) * FRAME], heard)
-    return [*windows, last] if (last := cutter.unfinished()) else windows
+        windows += segmenter.feed(samples[first * FRAME : (first + block) * FRAME], heard)
+    return [*windows, last] if (last := segmenter.unfinished()) else windows
 
 
 def bounds(windows):
@@ -38,14 +45,14 @@ def bounds(windows):
     st.sampled_from([FILE, UNTIMED_FILE, LIVE]),
     st.integers(20, 2_000),
 )
-def test_all_speech_is_in_exactly_one_window(lengths, pacing, block):
+def test_all_speech_is_in_exactly_one_window(lengths, endpointing, block):
     samples, probabilities = script(*lengths)
     covered = np.zeros(len(samples), np.int8)
-    for window in cut(samples, probabilities, pacing, block):
+    for window in cut(samples, probabilities, endpointing, block):
         place = slice(window.offset, window.offset + len(window.samples))
         covered[place] += 1
         assert np.array_equal(window.samples, samples[place])
-        assert window.seconds <= pacing.longest
+        assert window.seconds <= endpointing.longest
         assert window.speech[0].start < LONG_PAUSE
         assert window.seconds - window.speech[-1].end < LONG_PAUSE
     assert covered.max() == 1
@@ -99,10 +106,10 @@ def test_without_the_detector_nothing_is_left_out_and_cuts_are_in_the_quiet():
 
 @pytest.mark.parametrize("lengths", [(10,), (0, 9.6, 0.4)])
 def test_memory_does_not_grow_with_the_recording(lengths):
-    block, cutter = script(*lengths), Cutter(FILE)
+    block, segmenter = script(*lengths), Segmenter(FILE)
     tracemalloc.start()
     for _ in range(360):
-        cutter.feed(*block)
+        segmenter.feed(*block)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 6 * (30 * RATE * 4)  # An hour is 120 windows.

@@ -1,7 +1,7 @@
 import pytest
 
 from slotstream.gateway.speech.vad import Span
-from slotstream.gateway.speech.words import Word, group_words, tighten, time_words
+from slotstream.gateway.speech.words import TimedWord, group_words, tighten, time_words
 from tests.support.speech import encode, tiny
 
 
@@ -38,12 +38,14 @@ def test_a_script_without_spaces_is_split_between_whole_characters(text):
 
 def test_tokens_of_an_unfinished_character_stay_with_the_last_word():
     tokens = encode(" yes努")[:-1]
-    assert group_words(tiny().tokenizer, tokens) == [Word(" yes", len(tokens))]
+    assert group_words(tiny().tokenizer, tokens) == [TimedWord(" yes", len(tokens))]
 
 
 def test_a_word_runs_from_its_first_token_to_the_next_word():
-    timed = time_words([Word(" a", 2), Word(" b", 1)], [0.0, 0.2, 0.5, 0.9], [0.5, 1.0, 0.25])
-    assert timed == [Word(" a", 2, 0.0, 0.5, 0.75), Word(" b", 1, 0.5, 0.9, 0.25)]
+    timed = time_words(
+        [TimedWord(" a", 2), TimedWord(" b", 1)], [0.0, 0.2, 0.5, 0.9], [0.5, 1.0, 0.25]
+    )
+    assert timed == [TimedWord(" a", 2, 0.0, 0.5, 0.75), TimedWord(" b", 1, 0.5, 0.9, 0.25)]
 
 
 def test_a_word_ends_where_its_closing_punctuation_starts():
@@ -53,7 +55,7 @@ def test_a_word_ends_where_its_closing_punctuation_starts():
 
 
 def times(words, speech):
-    tight = tighten([Word(text, 1, start, end) for text, start, end in words], speech)
+    tight = tighten([TimedWord(text, 1, start, end) for text, start, end in words], speech)
     return [(word.start, word.end) for word in tight]
 
 

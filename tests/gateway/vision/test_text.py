@@ -5,7 +5,7 @@ import pytest
 from model_runtime.checkpoint import open_checkpoint
 from slotstream.errors import SlotstreamError
 from slotstream.gateway.models import ServedModel
-from slotstream.gateway.vision import Draft, read_options
+from slotstream.gateway.vision import CaptionDraft, read_options
 from slotstream_protos.internal.decoder_pb2 import DecodeResponse, Finish
 from slotstream_protos.v1.vision_pb2 import CaptionOptions
 
@@ -26,7 +26,7 @@ def write(model, text, prompt="", step=1):
     parts = [tokens[start : start + step] for start in range(0, len(tokens), step)]
     responses = [DecodeResponse(tokens=part, logprobs=[-1] * len(part)) for part in parts]
     responses.append(DecodeResponse(finish=Finish(stopped=True, sum_logprob=-len(tokens) - 1)))
-    draft = Draft(model.tokenizer, read_prompt(model, prompt), window=0)
+    draft = CaptionDraft(model.tokenizer, read_prompt(model, prompt), window=0)
     deltas = [delta for response in responses if (delta := draft.add(response))]
     assert "".join(delta.text for delta in deltas) == draft.segment.text
     assert [token for delta in deltas for token in delta.token_ids] == tokens
