@@ -7,7 +7,6 @@ from collections.abc import Callable
 from cache_daemon.kv_cache import KVCache
 from decoder_svc import selftest
 from decoder_svc.alignment import watch_chunk
-from decoder_svc.attention import REFERENCE, Attention, cpu_attention, triton_attention
 from decoder_svc.graphs import (
     Capture,
     CompiledStep,
@@ -23,9 +22,10 @@ from decoder_svc.rows import SamplerOutput
 from decoder_svc.sampling.logits_processors import LogitsProcessorState
 from decoder_svc.scheduler import ScheduledBatch
 from decoder_svc.step import StepState, extend, fork, step
-from model_runtime import native
 from model_runtime.config import PROMPT_ROWS
 from model_runtime.devices import Runtime
+from model_runtime.kernels import avx2 as native
+from model_runtime.kernels.backends import REFERENCE, Attention, cpu_attention, triton_attention
 
 log = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from decoder_svc.attention import REFERENCE, Attention
 from decoder_svc.graphs import GraphRunner
 from decoder_svc.rows import plain_row
 from decoder_svc.step import StepState
+from model_runtime.kernels.backends import REFERENCE, Attention
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # Fused kernels round less often than separate ones, and the difference grows with the layers.

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cache_daemon.kv_cache import KVCache
-from decoder_svc.attention import Attention
 from decoder_svc.layers import DecoderModel
 from decoder_svc.rows import BEST, INTEGER_FIELDS, Row
 from decoder_svc.sampling.logits_processors import LogitsProcessorState, process_logits
 from decoder_svc.sampling.sampler import best_tokens, choose
+from model_runtime.kernels.backends import Attention
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_runtime import native
 from model_runtime.devices import Runtime
-from model_runtime.native.packing import pack_weight
+from model_runtime.kernels import avx2 as native
+from model_runtime.kernels.avx2 import pack_weight
 
 
 @dataclass(frozen=True)

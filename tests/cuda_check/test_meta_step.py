@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_leaves
 
 from cache_daemon.kv_cache import KVCache, KVCacheLayout
 from decoder_svc import step as step_module
-from decoder_svc.attention import REFERENCE, triton_attention
 from decoder_svc.models import load_decoder
 from decoder_svc.rows import OUTPUT_WIDTH, Row
 from decoder_svc.sampling.logits_processors import LogitsProcessorState
 from model_runtime.devices import Runtime
+from model_runtime.kernels.backends import REFERENCE, triton_attention
 
 pytestmark = pytest.mark.cuda_check
 

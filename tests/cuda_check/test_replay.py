@@ -8,12 +8,12 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from decoder_svc import runner as runner_module
-from decoder_svc.attention import REFERENCE
 from decoder_svc.graphs import bucket_sizes
 from decoder_svc.runner import ModelRunner
 from decoder_svc.step import step
 from model_runtime.config import ReplicaConfig, StartupError
 from model_runtime.devices import choose_runtime
+from model_runtime.kernels.backends import REFERENCE
 from tests.support.decoding import make_jobs, mixed_requests
 
 pytestmark = pytest.mark.cuda_check

@@ -10,7 +10,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from decoder_svc.attention import triton_attention, triton_kernels
+from model_runtime.kernels import triton_attention as triton_kernels
+from model_runtime.kernels.backends import triton_attention
 from tests.support.attention import assert_attends_by_slot
 
 pytestmark = pytest.mark.cuda_check

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from decoder_svc.alignment import _cheapest_path
-from decoder_svc.attention import REFERENCE, cpu_attention
 from decoder_svc.sampling.sampler import best_tokens
 from model_runtime.config import CANDIDATES
 from model_runtime.devices import Runtime, has_avx2
+from model_runtime.kernels.backends import REFERENCE, cpu_attention
 from tests.support.attention import assert_attends_by_slot
 
 CPU = Runtime(torch.device("cpu"), "float32")

@@ -6,8 +6,8 @@ import torch
 from benchmarks.random_models import start_prompt
 from benchmarks.rig import Rig
 from encoder_svc.layers import EncoderInput
-from model_runtime import native
 from model_runtime.devices import has_avx2
+from model_runtime.kernels import avx2 as native
 from tests.support import media
 
 pytestmark = pytest.mark.skipif(not has_avx2(), reason="the tuned path needs AVX2")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from decoder_svc.attention import REFERENCE, triton_attention
+from model_runtime.kernels.backends import REFERENCE, triton_attention
 from tests.support.attention import assert_attends_by_slot
 
 pytestmark = pytest.mark.gpu

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from model_runtime import native
 from model_runtime.devices import has_avx2
+from model_runtime.kernels import avx2 as native
 from model_runtime.layers import LayerNorm, NativeInt8Linear, TorchInt8Linear
 
 pytestmark = pytest.mark.skipif(not has_avx2(), reason="needs AVX2")

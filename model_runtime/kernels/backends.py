@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from decoder_svc.attention import reference
-from model_runtime import native
 from model_runtime.devices import Runtime
+from model_runtime.kernels import avx2 as native
+from model_runtime.kernels import reference
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,9 @@ REFERENCE = Attention("reference", reference.store, reference.attend)
 
 
 def triton_attention() -> Attention:
-    from decoder_svc.attention import triton_kernels  # CPU builds of torch come without Triton.
+    from model_runtime.kernels import (
+        triton_attention as triton_kernels,  # CPU builds of torch come without Triton.
+    )
 
     return Attention("triton", triton_kernels.store, triton_kernels.attend)
 
@@ -37,6 +39,6 @@ def cpu_attention(runtime: Runtime, head_dim: int) -> Attention:
     if runtime.dtype == torch.float32 and head_dim == 64 and native.load():
         ops = torch.ops.slotstream_cpu
         return Attention("native", ops.store.default, ops.attend.default)
-    from decoder_svc.attention import row_by_row
+    from model_runtime.kernels import torch_cpu as row_by_row
 
     return Attention("sdpa", row_by_row.store, row_by_row.attend)

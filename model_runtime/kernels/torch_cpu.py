@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from decoder_svc.attention import reference
+from model_runtime.kernels import reference
 
 store = torch.library.custom_op(
     "slotstream_rows::store", reference.store, mutates_args=["kv_cache"]

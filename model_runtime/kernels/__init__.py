@@ -1,0 +1,1 @@
+"""The kernels of each kind of processor. `backends.py` has their table."""
