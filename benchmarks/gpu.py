@@ -35,9 +35,11 @@ def time_steps(folder: Path) -> None:
     rig = Rig(folder, slots=64, self_slots=64, device="cuda", precision="float16", compile=True)
     rig.kv_cache.cross_kv.normal_()
     rig.kv_cache.self_kv.normal_()
-    eager = ModelRunner(rig.model, rig.kv_cache, rig.runner.decoder.attention)
+    eager = ModelRunner(rig.model, rig.kv_cache, rig.runner.state.backend)
     bandwidth = read_bandwidth(rig.runtime)
-    print(f"{rig.runner.mode}, {rig.runner.decoder.attention.name} attention", *rig.runner.warnings)
+    print(
+        f"{rig.runner.mode}, {rig.runner.state.backend.attention} attention", *rig.runner.warnings
+    )
     print(f"reads at {bandwidth / 1e12:.2f} TB/s")
     print("rows  captured ms  eager ms  floor ms  eager/captured  captured/floor")
     for rows in _ROWS:

@@ -1,7 +1,7 @@
 """An encoder and a decoder in one process, with no services around them."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ _generations = itertools.count(1)
 class LeasedSlots:
     generation: int
     cross_slot: int
+    cross_length: int
     self_slots: tuple[int, ...]
     urgent: bool = False
     revoked: bool = False
@@ -38,6 +39,7 @@ class Rig:
         self.runtime = choose_runtime(self.config)
         layout = KVCacheLayout.of(self.spec, self.runtime.cache_dtype, slots, self_slots)
         self.kv_cache = KVCache.allocate(layout, self.runtime.device)
+        self.cross_lengths = [self.spec.max_source_positions] * slots
         self.encoder = load_encoder(self.config, self.checkpoint, self.runtime, self.kv_cache)
         self.model = load_decoder(self.checkpoint, self.runtime)
         self.use(start_runner(self.model, self.kv_cache, self.runtime, self.config.compile))
@@ -48,10 +50,17 @@ class Rig:
         self.engine = DecodeEngine(runner, self.reports.extend)
 
     def encode(self, media: bytes, slot: int, full: bool = False) -> None:
-        self.encoder.write(self.encoder.encode([EncoderInput(media, full)]), [slot])
+        self.encode_batch([EncoderInput(media, full)], [slot])
+
+    def encode_batch(self, windows: Sequence[EncoderInput], slots: Sequence[int]) -> None:
+        encoded = self.encoder.encode(windows)
+        self.encoder.write(encoded, slots)
+        for slot, length in zip(slots, encoded.lengths, strict=True):
+            self.cross_lengths[slot] = length
 
     def lease(self, cross_slot: int, self_slots: Iterable[int]) -> LeasedSlots:
-        return LeasedSlots(next(_generations), cross_slot, tuple(self_slots))
+        length = self.cross_lengths[cross_slot]
+        return LeasedSlots(next(_generations), cross_slot, length, tuple(self_slots))
 
     def job(
         self,
@@ -66,7 +75,7 @@ class Rig:
         )
 
     def run(self, *jobs: Job, gap: int = 0) -> list[list[int]]:
-        """Lets the jobs join `gap` turns apart, and returns the tokens reported for each."""
+        """Lets the jobs join `gap` steps apart, and returns the tokens reported for each."""
         for job in jobs:
             self.engine.scheduler.add(job)
             for _ in range(gap):

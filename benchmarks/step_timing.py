@@ -28,7 +28,8 @@ def median_seconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[f
 
 def stepper(runner: ModelRunner, rows: int, windows: int | None = None) -> Callable[[], object]:
     """One step with its copies, as the engine runs it. By default each row has its own window."""
-    plain = (plain_row(7 + i, POSITION, i, i % (windows or rows)) for i in range(rows))
+    length = runner.state.model.spec.max_source_positions
+    plain = (plain_row(7 + i, POSITION, i, i % (windows or rows), length) for i in range(rows))
     batch = ScheduledBatch(rows=[row._replace(timestamps=1) for row in plain])
 
     def run() -> object:

@@ -14,6 +14,7 @@ MAX_OVERTAKES = 8
 class CrossSlot:
     index: int
     content: int = 0  # What the encoder says that it wrote; 0 until it has.
+    length: int = 0  # positions that the content fills
     key: bytes = b""  # Set while the content may be reused.
     users: int = 0
     # Its last user, and when that left.
@@ -106,12 +107,12 @@ class SlotAllocator:
         lease.writers[writer] += 1
         return lease
 
-    def detach(self, generation: int, writer: Hashable, content: int = 0) -> None:
+    def detach(self, generation: int, writer: Hashable, content: int = 0, length: int = 0) -> None:
         lease = self.granted[generation]
         assert lease.cross and lease.writers[writer], "detached without an attachment"
         lease.writers -= Counter([writer])
         if content:
-            lease.cross.content = content
+            lease.cross.content, lease.cross.length = content, length
             if not self._holding(lease.key):
                 lease.cross.key = lease.key
         self._free_if_unused(lease)
@@ -133,7 +134,7 @@ class SlotAllocator:
         unused = (cross for cross in self.cross if not cross.users)
         cross = min(unused, key=lambda cross: (bool(cross.key), cross.since), default=None)
         if cross:
-            cross.key, cross.content = b"", 0
+            cross.key, cross.content, cross.length = b"", 0, 0
         return cross
 
     def _free_if_unused(self, lease: Lease) -> None:

@@ -57,8 +57,9 @@ class Reports:
         )
 
     def _cross(self, cross: CrossSlot) -> Slot:
-        tokens = self._layout.cross_shape[4] if cross.content else 0
-        return Slot(kind="cross", index=cross.index, tokens=tokens, bytes=self._layout.cross_bytes)
+        return Slot(
+            kind="cross", index=cross.index, tokens=cross.length, bytes=self._layout.cross_bytes
+        )
 
 
 def _state(lease: Lease) -> str:

@@ -216,9 +216,12 @@ class CacheService(cache_pb2_grpc.CacheServicer):
                 session.send(self._attach(session, message.attach))
                 self._announce_encoding()
             case "detach":
-                self._allocator.detach(message.detach.generation, session, message.detach.content)
+                detach = message.detach
+                self._allocator.detach(detach.generation, session, detach.content, detach.length)
                 self._announce_encoding()
                 self._grant()
+            case "sync":
+                session.send(DaemonMessage(synced=True))
             case "marked":
                 self._marked.add(session.role)
                 for other in self._sessions:
@@ -237,6 +240,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
             self_slots=lease.self_slots,
             content=cache_pb2.Content.ValueType(lease.cross.content),
             urgent=lease.urgent,
+            cross_length=lease.cross.length,
         )
         return DaemonMessage(attached=attached)
 

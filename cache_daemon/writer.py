@@ -34,6 +34,7 @@ class Attachment:
     self_slots: tuple[int, ...]
     content: cache_pb2.Content.ValueType
     urgent: bool
+    cross_length: int
     # Set when the lease goes stale: launch nothing more for it, and detach.
     revoked: bool = False
 
@@ -54,6 +55,7 @@ class CacheWriter:
         self._asked: deque[tuple[int, asyncio.Future[Attachment]]] = deque()
         self._attachments: set[Attachment] = set()
         self._marked: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._synced = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     @classmethod
@@ -108,12 +110,22 @@ class CacheWriter:
             raise
 
     def detach(
-        self, attachment: Attachment, content: cache_pb2.Content.ValueType = cache_pb2.EMPTY
+        self,
+        attachment: Attachment,
+        content: cache_pb2.Content.ValueType = cache_pb2.EMPTY,
+        length: int = 0,
     ) -> None:
         """Call this only when no launched work can still write to the slots."""
         self._attachments.remove(attachment)
-        detach = cache_pb2.Detach(generation=attachment.generation, content=content)
+        detach = cache_pb2.Detach(generation=attachment.generation, content=content, length=length)
         self._outbox.put_nowait(WriterMessage(detach=detach))
+
+    async def sync(self) -> None:
+        """Returns once the daemon has handled all that was sent, or is gone. One call at a time."""
+        if not self.broken.done():
+            self._synced.clear()
+            self._outbox.put_nowait(WriterMessage(sync=True))
+            await self._synced.wait()
 
     def dropped(self, generation: int, reason: str = "it was evicted or released") -> StaleLease:
         """Logs that a write was dropped, and returns the error that says so."""
@@ -124,6 +136,7 @@ class CacheWriter:
     def break_down(self, cause: str) -> None:
         if not self.broken.done():
             self.broken.set_result(cause)
+            self._synced.set()
 
     async def close(self) -> None:
         if self._tasks:
@@ -167,6 +180,7 @@ class CacheWriter:
                     tuple(slots.self_slots),
                     slots.content,
                     slots.urgent,
+                    slots.cross_length,
                 )
                 self._attachments.add(attachment)
                 if answer.cancelled():
@@ -181,6 +195,8 @@ class CacheWriter:
                 self._revoke(lambda attachment: attachment.generation == message.revoked)
             case "marked":
                 self._marked[message.marked].set()
+            case "synced":
+                self._synced.set()
             case "encoding":
                 self.on_encoding(message.encoding)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from decoder_svc.jobs import AlignJob
-from decoder_svc.scheduler import PrefillChunk
+from decoder_svc.rows import PrefillChunk
 from decoder_svc.step import StepState, extend
 
 _MEDIAN_WIDTH = 7
@@ -23,8 +23,8 @@ class Attended:
     probabilities: list[float]  # of the tokens that follow them
 
 
-def watch_chunk(decoder: StepState, job: AlignJob, chunk: PrefillChunk) -> Attended:
-    spec = decoder.model.spec
+def watch_chunk(state: StepState, job: AlignJob, chunk: PrefillChunk) -> Attended:
+    spec = state.model.spec
     skip = max(job.first_output - chunk.start, 0)
     weights: list[Tensor] = []
 
@@ -33,11 +33,12 @@ def watch_chunk(decoder: StepState, job: AlignJob, chunk: PrefillChunk) -> Atten
             scores = queries[heads, skip:].float() @ keys[heads, : job.frames].float().mT
             weights.append((scores * spec.decoder.head_dim**-0.5).softmax(dim=2))
 
-    hidden = extend(decoder, chunk.tokens, chunk.start, chunk.self_slot, chunk.cross_slot, watch)
+    hidden = extend(state, chunk, watch)
     following = job.prompt[chunk.start + skip + 1 : chunk.start + len(chunk.tokens) + 1]
-    logits = decoder.model.logits(hidden[skip : skip + len(following)])[:, : spec.eos_token_id]
-    targets = torch.tensor(following, dtype=torch.int64, device=logits.device)
-    probabilities = logits.softmax(dim=1).gather(1, targets[:, None])[:, 0]
+    logits = state.model.compute_logits(hidden[skip : skip + len(following)])
+    text = spec.text_token_ids
+    targets = torch.tensor(following, dtype=torch.int64, device=logits.device) - text.start
+    probabilities = logits[:, text.start : text.stop].softmax(1).gather(1, targets[:, None])[:, 0]
     return Attended(torch.cat(weights).cpu(), probabilities.tolist())
 
 

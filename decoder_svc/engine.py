@@ -33,7 +33,7 @@ class DecodeEngine:
     def __init__(self, runner: ModelRunner, deliver: Callable[[list[EngineOutput]], None]) -> None:
         """`deliver` is called on the engine's thread, and must not block."""
         self.runner = runner
-        self.scheduler = Scheduler(runner.decoder.kv_cache.scratch_self)
+        self.scheduler = Scheduler(runner.state.kv_cache.scratch_self)
         self.activity = Activity()
         self.steps = 0
         self.rows = 0
@@ -103,7 +103,7 @@ class DecodeEngine:
         if isinstance(job, DecodeJob):
             sent, _ = self._reported.pop(job, (0, 0.0))
             if result := job.search.result:
-                stopped = result.tokens[-1] == self.runner.decoder.model.spec.eos_token_id
+                stopped = result.tokens[-1] == self.runner.state.model.spec.eos_token_id
                 new = slice(sent, len(result.tokens) - stopped)
                 return EngineOutput(job, result.tokens[new], result.logprobs[new], last=True)
         return EngineOutput(job, last=True)

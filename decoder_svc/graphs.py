@@ -38,10 +38,10 @@ class CompiledStep:
             step, backend=self._compile, fullgraph=True, dynamic=False, options=options
         )
 
-    def __call__(self, decoder: StepState, inputs: Tensor) -> Tensor:
+    def __call__(self, state: StepState, inputs: Tensor) -> Tensor:
         if not self.compilations:
             torch._dynamo.maybe_mark_dynamic(inputs, 1)
-        return self._step(decoder, inputs)
+        return self._step(state, inputs)
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any], **_: object) -> Any:
         from torch._inductor.compile_fx import compile_fx  # Seconds to import.
@@ -80,8 +80,8 @@ class CudaCapture:
 
 
 class _Bucket:
-    def __init__(self, decoder: StepState, step: Step, size: int) -> None:
-        device = decoder.kv_cache.self_kv.device
+    def __init__(self, state: StepState, step: Step, size: int) -> None:
+        device = state.kv_cache.self_kv.device
         pinned = device.type == "cuda"
         staged = torch.zeros((len(Row._fields), size), dtype=torch.int64, pin_memory=pinned)
         results = torch.zeros((size, OUTPUT_WIDTH), pin_memory=pinned)
@@ -89,7 +89,7 @@ class _Bucket:
 
         def launch() -> None:
             inputs.copy_(staged, non_blocking=True)
-            results.copy_(step(decoder, inputs), non_blocking=True)
+            results.copy_(step(state, inputs), non_blocking=True)
 
         # `eager` also keeps the buffers alive, whose addresses a graph knows but does not own.
         self.launch = self.eager = launch
@@ -101,12 +101,12 @@ class GraphRunner:
     """Runs steps. `launch` does not wait for a GPU; `collect` does."""
 
     def __init__(
-        self, decoder: StepState, step: Step, sizes: Sequence[int], capture: Capture | None = None
+        self, state: StepState, step: Step, sizes: Sequence[int], capture: Capture | None = None
     ) -> None:
-        self._on_gpu = decoder.kv_cache.self_kv.is_cuda
+        self._on_gpu = state.kv_cache.self_kv.is_cuda
         self._sizes = sizes
-        self._spare = plain_row(0, 0, decoder.kv_cache.scratch_self, decoder.kv_cache.scratch_cross)
-        self._buckets = [_Bucket(decoder, step, size) for size in sizes]
+        self._spare = plain_row(0, 0, state.kv_cache.scratch_self, state.kv_cache.scratch_cross, 1)
+        self._buckets = [_Bucket(state, step, size) for size in sizes]
         self._launched: tuple[_Bucket, Sequence[Row[float]]] = self._buckets[0], ()
         # Largest first, so that the smaller graphs fit in the memory that it leaves. Without
         # graphs, a size or two warm up them all.

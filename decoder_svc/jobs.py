@@ -69,6 +69,7 @@ class LeasedSlots(Protocol):
 
     generation: int
     cross_slot: int
+    cross_length: int
     self_slots: tuple[int, ...]
     urgent: bool
     revoked: bool
@@ -91,8 +92,12 @@ class Job:
     error: Exception | None = None
     complete: bool = False
 
+    def __post_init__(self) -> None:
+        if not self.lease.cross_length:
+            raise InvalidInput("the lease's window has not been encoded")
+
     def cancel(self) -> None:
-        """Any thread may call this. The job leaves before the next turn."""
+        """Any thread may call this. The job leaves before the next step."""
         self.cancelled = True
 
 
@@ -124,8 +129,8 @@ class DecodeJob(Job):
         if params.timestamps and not spec.timestamps:
             raise InvalidInput("this model has no timestamps")
         banned = [token for phrase in params.suppressed for token in phrase]
-        _check_tokens([*prompt, *params.allowed_tokens, *banned], spec.vocab_size)
-        _check_tokens([probe.token] if probe else [], spec.vocab_size)
+        _check_tokens([*prompt, *params.allowed_tokens, *banned], range(spec.vocab_size))
+        _check_tokens([probe.token] if probe else [], range(spec.vocab_size))
         super().__init__(lease, prompt, slots, first_output=len(prompt) - 1)
         self.params = params
         self.probe = probe
@@ -150,6 +155,7 @@ class DecodeJob(Job):
             position=position,
             self_slot=slot,
             cross_slot=self.lease.cross_slot,
+            cross_length=self.lease.cross_length,
             suppression=self.slots[0] if params.suppresses_tokens else default_suppression,
             prompt_length=len(self.prompt),
             probe_token=self.probe.token if self.probe else 0,
@@ -174,13 +180,13 @@ def align_job(
         raise InvalidInput(
             f"alignment needs a prompt and text, of {spec.max_target_positions} tokens at most"
         )
-    _check_tokens(prompt, spec.vocab_size)
-    _check_tokens(text, spec.eos_token_id)
-    frames = min(max(frames, 1), spec.max_source_positions)
+    _check_tokens(prompt, range(spec.vocab_size))
+    _check_tokens(text, spec.text_token_ids)
+    frames = min(max(frames, 1), lease.cross_length)
     return AlignJob(lease, [*prompt, *text], lease.self_slots[:1], len(prompt) - 1, frames=frames)
 
 
-def _check_tokens(tokens: Sequence[int], end: int) -> None:
+def _check_tokens(tokens: Sequence[int], valid: range) -> None:
     # On a GPU, an index out of range would take down every request.
-    if not all(0 <= token < end for token in tokens):
-        raise InvalidInput(f"token ids are 0 to {end - 1}")
+    if not all(token in valid for token in tokens):
+        raise InvalidInput(f"token ids are {valid.start} to {valid.stop - 1}")

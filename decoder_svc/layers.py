@@ -1,14 +1,16 @@
-"""The decoder's forward pass, for every family. The caller says how to attend."""
+"""The layers that the families' decoders share. The caller says how to attend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from model_runtime.config import ModelSpec
-from model_runtime.layers import LayerNorm, Linear, make_linear
+from model_runtime.kernels.backends import Backend
+from model_runtime.layers import Activation, LayerNorm, Linear
 from model_runtime.weights import Weights
 
 # Logits come in whole blocks of this many, with at least one beyond the vocabulary.
@@ -19,68 +21,81 @@ AttendSelf = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 AttendCross = Callable[[int, Tensor], Tensor]
 
 
+class DecoderModel(Protocol):
+    spec: ModelSpec
+    backend: Backend
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attend_self: AttendSelf, attend_cross: AttendCross
+    ) -> Tensor:
+        """[rows] -> hidden states, [rows, hidden_size]."""
+
+    def compute_logits(self, x: Tensor) -> Tensor:
+        """[rows, hidden_size] -> float32 [rows, padded_vocab]; -inf beyond the vocabulary."""
+
+
+# Each of the next three returns x + f(norm(x)), with the norm and the sum fused into its layers.
 @dataclass(frozen=True)
-class Sublayer:
-    """Two linear layers around attention or GELU, with their norm and residual."""
+class SelfAttention:
+    layer: int
+    num_heads: int
+    qkv_proj: Linear
+    o_proj: Linear
 
-    norm: LayerNorm
-    norm_first: bool
-    first: Linear
-    second: Linear
+    def __call__(self, x: Tensor, attend: AttendSelf, norm: LayerNorm | None = None) -> Tensor:
+        qkv = self.qkv_proj(x, norm=norm).unflatten(1, (3, self.num_heads, -1))
+        return self.o_proj(attend(self.layer, *qkv.unbind(1)).flatten(1), residual=x)
 
-    def enter(self, x: Tensor, gelu: bool = False) -> Tensor:
-        return self.first(x, norm=self.norm if self.norm_first else None, gelu=gelu)
 
-    def leave(self, x: Tensor, inner: Tensor) -> Tensor:
-        x = self.second(inner.flatten(1), residual=x)
-        return x if self.norm_first else self.norm(x)
+@dataclass(frozen=True)
+class CrossAttention:
+    layer: int
+    num_heads: int
+    q_proj: Linear
+    o_proj: Linear
+
+    def __call__(self, x: Tensor, attend: AttendCross, norm: LayerNorm | None = None) -> Tensor:
+        queries = self.q_proj(x, norm=norm).unflatten(1, (self.num_heads, -1))
+        return self.o_proj(attend(self.layer, queries).flatten(1), residual=x)
+
+
+@dataclass(frozen=True)
+class MLP:
+    up_proj: Linear
+    down_proj: Linear
+    activation: Activation
+
+    def __call__(self, x: Tensor, norm: LayerNorm | None = None) -> Tensor:
+        return self.down_proj(self.up_proj(x, norm=norm, activation=self.activation), residual=x)
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    self_attention: Sublayer
-    cross_attention: Sublayer
-    mlp: Sublayer
+    """A family's `forward` decides whether each norm comes before its sublayer or after."""
+
+    self_attn: SelfAttention
+    self_attn_norm: LayerNorm
+    cross_attn: CrossAttention
+    cross_attn_norm: LayerNorm
+    mlp: MLP
+    mlp_norm: LayerNorm
 
 
 @dataclass(frozen=True)
-class DecoderModel:
-    spec: ModelSpec
-    embed_tokens: Tensor
+class Embeddings:
+    embed_tokens: Tensor  # may have fewer bits than the activations
     embed_positions: Tensor
-    embedding_norm: LayerNorm | None
-    layers: Sequence[DecoderLayer]
-    head_transform: Linear | None
-    head_norm: LayerNorm
-    head: Linear
 
-    def hidden(
-        self, tokens: Tensor, positions: Tensor, attend_self: AttendSelf, attend_cross: AttendCross
-    ) -> Tensor:
-        """[rows] -> [rows, width]."""
-        heads = (self.spec.decoder.num_heads, self.spec.decoder.head_dim)
+    def __call__(self, tokens: Tensor, positions: Tensor) -> Tensor:
         x = F.embedding(positions, self.embed_positions)
-        x = x + F.embedding(tokens, self.embed_tokens).to(x.dtype)
-        x = self.embedding_norm(x) if self.embedding_norm else x
-        for i, layer in enumerate(self.layers):
-            qkv = layer.self_attention.enter(x).unflatten(1, (3, *heads))
-            x = layer.self_attention.leave(x, attend_self(i, *qkv.unbind(1)))
-            queries = layer.cross_attention.enter(x).unflatten(1, heads)
-            x = layer.cross_attention.leave(x, attend_cross(i, queries))
-            x = layer.mlp.leave(x, layer.mlp.enter(x, gelu=True))
-        return x
-
-    def logits(self, x: Tensor) -> Tensor:
-        """[rows, width] -> float32 [rows, padded_vocab]; -inf beyond the vocabulary."""
-        x = self.head_transform(x, gelu=True) if self.head_transform else x
-        return self.head(x, norm=self.head_norm).float()
+        return x + F.embedding(tokens, self.embed_tokens).to(x.dtype)
 
 
 def padded_vocab(spec: ModelSpec) -> int:
     return (spec.vocab_size // VOCAB_BLOCK + 1) * VOCAB_BLOCK
 
 
-def make_head(spec: ModelSpec, weights: Weights, weight: Tensor, bias: Tensor) -> Linear:
+def make_lm_head(spec: ModelSpec, weights: Weights, weight: Tensor, bias: Tensor) -> Linear:
     extra = padded_vocab(spec) - len(weight)
     padded = F.pad(weight, (0, 0, 0, extra)), F.pad(bias, (0, extra), value=-torch.inf)
-    return make_linear(*padded, weights.runtime)
+    return weights.make_linear(*padded)

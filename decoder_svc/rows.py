@@ -24,8 +24,9 @@ class Row(NamedTuple, Generic[T]):
     token: T
     position: T
     self_slot: T
-    cross_slot: T
     # The rest is the same for all rows of a job.
+    cross_slot: T
+    cross_length: T  # positions of that slot that the window fills
     suppression: T  # which of LogitsProcessorState's sets of suppressed tokens applies
     prompt_length: T
     probe_token: T
@@ -51,9 +52,20 @@ def write_rows(rows: Sequence[Row[float]], inputs: NDArray[np.int64]) -> None:
     inputs[INTEGER_FIELDS:].view(np.float64)[:] = fields[INTEGER_FIELDS:]
 
 
-def plain_row(token: int, position: int, self_slot: int, cross_slot: int) -> Row[float]:
-    """A row with no options, under the bans that are kept for its self slot."""
-    return Row(token, position, self_slot, cross_slot, self_slot, 1, 0, 0, 0, 0, 0, 1, 0, 1, 0, 1)
+def plain_row(
+    token: int, position: int, self_slot: int, cross_slot: int, cross_length: int
+) -> Row[float]:
+    """Returns a greedy row, with the suppressed tokens that are kept for its self slot."""
+    place = token, position, self_slot, cross_slot, cross_length
+    return Row(*place, self_slot, 1, 0, 0, 0, 0, 0, 1, 0, 1, 0, 1)
+
+
+class PrefillChunk(NamedTuple):
+    tokens: Sequence[int]
+    start: int
+    self_slot: int
+    cross_slot: int
+    cross_length: int
 
 
 class SamplerOutput(NamedTuple):

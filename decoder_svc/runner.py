@@ -1,8 +1,7 @@
-"""Runs a turn on the device, by the fastest path that works there."""
+"""Runs a scheduled batch on the device, by the fastest path that works there."""
 
 import dataclasses
 import logging
-from collections.abc import Callable
 
 from cache_daemon.kv_cache import KVCache
 from decoder_svc import selftest
@@ -24,8 +23,8 @@ from decoder_svc.scheduler import ScheduledBatch
 from decoder_svc.step import StepState, extend, fork, step
 from model_runtime.config import PROMPT_ROWS
 from model_runtime.devices import Runtime
-from model_runtime.kernels import avx2 as native
-from model_runtime.kernels.backends import REFERENCE, Attention, cpu_attention, triton_attention
+from model_runtime.kernels.avx2 import compiler
+from model_runtime.kernels.backends import REFERENCE, Backend
 
 log = logging.getLogger(__name__)
 
@@ -35,57 +34,55 @@ class ModelRunner:
     keeps what it had and says so in `warnings`."""
 
     def __init__(
-        self, model: DecoderModel, kv_cache: KVCache, attention: Attention = REFERENCE
+        self, model: DecoderModel, kv_cache: KVCache, backend: Backend = REFERENCE
     ) -> None:
         processors = LogitsProcessorState.create(
             model.spec, kv_cache.self_kv.shape[2], kv_cache.self_kv.device
         )
-        self.decoder = StepState(model, kv_cache, processors, attention)
+        self.state = StepState(model, kv_cache, processors, backend)
         self.mode = "eager"
-        self.warnings: list[str] = []
+        self.warnings = list(model.backend.warnings)
         self._max_rows = kv_cache.scratch_self + PROMPT_ROWS
         self._step: Step = step
         self._compiled: CompiledStep | None = None
         self._warm_compilations = 0
-        self._graphs = self._unpadded(self.decoder, step)
+        self._graphs = self._unpadded(self.state, step)
 
     @property
     def recompilations(self) -> int:
         return self._compiled.compilations - self._warm_compilations if self._compiled else 0
 
     def launch(self, batch: ScheduledBatch) -> None:
-        decoder = self.decoder
+        state = self.state
         for job in batch.new_suppressions:
             params = job.params
-            decoder.processors.set_suppressed(
-                job.slots[0], params.allowed_tokens, params.suppressed
-            )
+            state.processors.set_suppressed(job.slots[0], params.allowed_tokens, params.suppressed)
         for source, target, length in batch.forks:
-            fork(decoder, source, target, length)
+            fork(state, source, target, length)
         match batch.extend:
             case AlignJob() as aligning, chunk:
-                aligning.chunks.append(watch_chunk(decoder, aligning, chunk))
+                aligning.chunks.append(watch_chunk(state, aligning, chunk))
             case _, chunk:
-                extend(decoder, *chunk)
+                extend(state, chunk)
         if batch.rows:
             self._graphs.launch(batch.rows)
 
     def collect(self) -> list[SamplerOutput]:
         return self._graphs.collect()
 
-    def use_kernel(self, make: Callable[[], Attention]) -> None:
+    def use_kernel(self, backend: Backend) -> None:
         try:
-            decoder = dataclasses.replace(self.decoder, attention=make())
-            selftest.check_attention(decoder.attention, decoder)
-            self._graphs, self.decoder = self._unpadded(decoder, step), decoder
+            state = dataclasses.replace(self.state, backend=backend)
+            selftest.check_attention(state.backend, state)
+            self._graphs, self.state = self._unpadded(state, step), state
         except Exception as error:
             self._warn("the attention kernel failed its self-test, so the reference runs", error)
 
     def use_compiler(self) -> None:
         try:
             compiled = CompiledStep()
-            buckets = self._unpadded(self.decoder, compiled)
-            selftest.check_steps(buckets, self._graphs, self.decoder, [1, 3])
+            buckets = self._unpadded(self.state, compiled)
+            selftest.check_steps(buckets, self._graphs, self.state, [1, 3])
         except Exception as error:
             self._warn("the step did not compile, so it runs uncompiled", error)
             return
@@ -95,19 +92,19 @@ class ModelRunner:
     def use_graphs(self, capture: Capture) -> None:
         try:
             sizes = bucket_sizes(self._max_rows)
-            buckets = GraphRunner(self.decoder, self._step, sizes, capture)
+            buckets = GraphRunner(self.state, self._step, sizes, capture)
             counts = [smaller + 1 for smaller in [0, *sizes[:-1]]]  # Every graph, with spare rows.
-            eager = self._unpadded(self.decoder, step)
-            selftest.check_steps(buckets, eager, self.decoder, counts)
+            eager = self._unpadded(self.state, step)
+            selftest.check_steps(buckets, eager, self.state, counts)
         except Exception as error:
             self._warn("graph capture failed its self-test, so steps are not captured", error)
             return
         self._graphs, self.mode = buckets, "cuda-graphs"
         self._warm_compilations += self.recompilations
 
-    def _unpadded(self, decoder: StepState, function: Step) -> GraphRunner:
+    def _unpadded(self, state: StepState, function: Step) -> GraphRunner:
         # Without graphs a spare row is pure cost, so every size is a bucket.
-        return GraphRunner(decoder, function, range(1, self._max_rows + 1))
+        return GraphRunner(state, function, range(1, self._max_rows + 1))
 
     def _warn(self, problem: str, error: Exception) -> None:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
@@ -121,19 +118,15 @@ def start_runner(
 ) -> ModelRunner:
     """Returns once it is warm."""
     keep_compiled_code()
+    runner = ModelRunner(model, kv_cache, REFERENCE if runtime.is_cuda else model.backend)
     if runtime.is_cuda:
-        runner = ModelRunner(model, kv_cache)
-        runner.use_kernel(triton_attention)
-    else:
-        runner = ModelRunner(model, kv_cache, cpu_attention(runtime, model.spec.decoder.head_dim))
-        if runtime.precision == "int8" and native.compiler() and not native.load():
-            runner.warnings.append("the CPU kernels did not build, so slower ones run")
+        runner.use_kernel(model.backend)
     if not compile:
         log.info("The decoder step runs uncompiled, which starts sooner")
-    elif not runtime.is_cuda and not native.compiler():
+    elif not runtime.is_cuda and not compiler():
         runner.warnings.append("no C++ compiler was found, so the step runs uncompiled")
         log.warning("The decoder step runs uncompiled, because no C++ compiler was found")
-    elif runner.decoder.attention is not REFERENCE:  # Compiled, its writes would copy the pool.
+    elif runner.state.backend.name != "reference":  # Compiled, its writes would copy the cache.
         log.info("Compiling the decoder step; the first time takes a minute or two")
         runner.use_compiler()
     if runtime.is_cuda:

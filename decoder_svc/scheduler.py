@@ -1,6 +1,6 @@
-"""Decides what each turn of the decoder runs. Plain integers: no torch, no threads.
+"""Continuous batching, with chunked prefill. Plain integers: no torch, no threads.
 
-Jobs join and leave between turns. The scheduler remembers which tokens each self slot holds, so
+Jobs join and leave between steps. The scheduler remembers which tokens each self slot holds, so
 that a position which any slot of a lease has computed is kept or copied. Only a prompt's last
 position is run again, for its logits.
 """
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from decoder_svc.jobs import AlignJob, DecodeJob, Job, Probe
-from decoder_svc.rows import EXTEND_TOKENS, Row, SamplerOutput
+from decoder_svc.rows import EXTEND_TOKENS, PrefillChunk, Row, SamplerOutput
 from decoder_svc.sampling.beam_search import common_length
 from model_runtime.config import PROMPT_ROWS, InvalidInput
 
@@ -22,16 +22,9 @@ class Fork(NamedTuple):
     length: int
 
 
-class PrefillChunk(NamedTuple):
-    tokens: Sequence[int]
-    start: int
-    self_slot: int
-    cross_slot: int
-
-
 @dataclass
 class ScheduledBatch:
-    """Run in this order."""
+    """The work of one engine step, in the order in which it runs."""
 
     new_suppressions: list[DecodeJob] = field(default_factory=list)
     forks: list[Fork] = field(default_factory=list)
@@ -184,11 +177,12 @@ class Scheduler:
         if isinstance(job, DecodeJob) and len(job.prompt) - start <= PROMPT_ROWS:
             end = min(len(job.prompt), start + self.max_rows - len(batch.rows))
             self._add_rows(job, [(job.prompt[i], i, slot) for i in range(start, end)], batch)
-        elif batch.extend is None:  # One chunk a turn, so that the others' tokens keep coming.
+        elif batch.extend is None:  # One chunk a step, so that the others' tokens keep coming.
             whole = isinstance(job, AlignJob)
             end = len(job.prompt) if whole else _first_output(job, self._slots[slot])
             tokens = job.prompt[start : min(end, start + EXTEND_TOKENS)]
-            batch.extend = job, PrefillChunk(tokens, start, slot, job.lease.cross_slot)
+            cross = job.lease.cross_slot, job.lease.cross_length
+            batch.extend = job, PrefillChunk(tokens, start, slot, *cross)
 
     def _add_rows(
         self, job: DecodeJob, places: list[tuple[int, int, int]], batch: ScheduledBatch

@@ -62,7 +62,7 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
             loop.call_soon_threadsafe(self._deliver, reports)
 
         self.engine = DecodeEngine(runner, deliver)
-        self._spec = runner.decoder.model.spec
+        self._spec = runner.state.model.spec
         self._writer = writer
         self._calls: dict[Job, tuple[Attachment, asyncio.Queue[EngineOutput | Exception]]] = {}
 
@@ -113,7 +113,7 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
             busy_seconds=engine.activity.busy_seconds,
             current_seconds=engine.activity.current_seconds,
             mode=runner.mode,
-            attention=runner.decoder.attention.name,
+            attention=runner.state.backend.attention,
             warnings=runner.warnings,
             pid=os.getpid(),
         )

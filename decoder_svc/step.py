@@ -1,10 +1,11 @@
-"""One token for every row: the same function for both families, any batch, the CPU and the GPU.
+"""The decode step, one token for every row, and `extend`, which prefills one chunk of a prompt.
 
-It never waits on the host, and what differs between requests is in its input tensor. So it is
-compiled once and, on CUDA, captured once for each bucket.
+The step is the same function for every family, batch and device. It never waits on the host, and
+what differs between requests is in its input tensor. So it is compiled once and, on CUDA, captured
+once for each bucket.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,48 +14,50 @@ from torch import Tensor
 
 from cache_daemon.kv_cache import KVCache
 from decoder_svc.layers import DecoderModel
-from decoder_svc.rows import BEST, INTEGER_FIELDS, Row
+from decoder_svc.rows import BEST, INTEGER_FIELDS, PrefillChunk, Row
 from decoder_svc.sampling.logits_processors import LogitsProcessorState, process_logits
 from decoder_svc.sampling.sampler import best_tokens, choose
-from model_runtime.kernels.backends import Attention
+from model_runtime.kernels.backends import Backend
 
 
 @dataclass(frozen=True)
 class StepState:
-    """All that a step reads and writes, besides its input."""
+    """The model, KV cache, logits-processor state and attention backend of a step."""
 
     model: DecoderModel
     kv_cache: KVCache
     processors: LogitsProcessorState
-    attention: Attention
+    backend: Backend
 
 
-def step(decoder: StepState, inputs: Tensor) -> Tensor:
+def step(state: StepState, inputs: Tensor) -> Tensor:
     """int64 [fields of Row, rows] -> float32 [rows, OUTPUT_WIDTH]. See `write_rows`."""
-    model, kv_cache, attention = decoder.model, decoder.kv_cache, decoder.attention
+    model, kv_cache, backend = state.model, state.kv_cache, state.backend
     fractions = inputs[INTEGER_FIELDS:].view(torch.float64).float()
     row = Row(*inputs[:INTEGER_FIELDS].unbind(), *fractions.unbind())
+    self_kv, cross_kv, self_length = kv_cache.self_kv, kv_cache.cross_kv, row.position + 1
 
     def attend_self(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         # All rows store before any attends, so one step can take several tokens of a prompt.
-        attention.store(keys, values, kv_cache.self_kv, layer, row.self_slot, row.position)
-        return attention.attend(queries, kv_cache.self_kv, layer, row.self_slot, row.position)
+        backend.store(keys, values, self_kv, layer, row.self_slot, row.position)
+        # Self slots are short and mostly empty: merging parts would cost more than it saves.
+        return backend.attend(queries, self_kv, layer, row.self_slot, self_length, False)
 
     def attend_cross(layer: int, queries: Tensor) -> Tensor:
-        return attention.attend(queries, kv_cache.cross_kv, layer, row.cross_slot, None)
+        return backend.attend(queries, cross_kv, layer, row.cross_slot, row.cross_length, True)
 
-    decoder.processors.tokens[row.self_slot, row.position] = row.token
-    logits = model.logits(model.hidden(row.token, row.position, attend_self, attend_cross))
-    return _next_tokens(decoder, logits, Row(*[field[:, None] for field in row]))
+    state.processors.tokens[row.self_slot, row.position] = row.token
+    logits = model.compute_logits(model.forward(row.token, row.position, attend_self, attend_cross))
+    return _next_tokens(state, logits, Row(*[field[:, None] for field in row]))
 
 
-def _next_tokens(decoder: StepState, logits: Tensor, row: Row[Tensor]) -> Tensor:
+def _next_tokens(state: StepState, logits: Tensor, row: Row[Tensor]) -> Tensor:
     total = logits.logsumexp(dim=1, keepdim=True)
     probe = (logits.gather(1, row.probe_token) - total).exp()
     # As in transformers, beams apply the rules to log-probabilities, and do not normalise again.
     in_beam = row.in_beam != 0
     origin = torch.where(in_beam, total, 0)
-    scores = process_logits(logits, origin, row, decoder.processors, decoder.model.spec)
+    scores = process_logits(logits, origin, row, state.processors, state.model.spec)
     best, tokens = best_tokens(scores)
     left = best[:, :1] + (scores - best[:, :1]).exp().sum(dim=1, keepdim=True).log()
     logprobs = best - torch.where(in_beam, total, left)
@@ -65,18 +68,16 @@ def _next_tokens(decoder: StepState, logits: Tensor, row: Row[Tensor]) -> Tensor
 
 
 def extend(
-    decoder: StepState,
-    tokens: Sequence[int],
-    start: int,
-    self_slot: int,
-    cross_slot: int,
+    state: StepState,
+    chunk: PrefillChunk,
     watch: Callable[[int, Tensor, Tensor], None] | None = None,
 ) -> Tensor:
-    """Computes the positions from `start` on, and returns their hidden states.
+    """Runs one chunk of a sequence, uncaptured, and returns its hidden states.
 
     `watch` sees each layer's cross-attention queries and keys, as [heads, positions, head_dim].
     """
-    kv_cache, end = decoder.kv_cache, start + len(tokens)
+    tokens, start, self_slot, cross_slot, cross_length = chunk
+    kv_cache, end = state.kv_cache, start + len(tokens)
     ids = torch.tensor(tokens, device=kv_cache.self_kv.device)
     at = torch.arange(end, device=ids.device)
     visible = at <= at[start:, None]
@@ -92,16 +93,17 @@ def extend(
         return attend(queries, slot, visible)
 
     def attend_cross(layer: int, queries: Tensor) -> Tensor:
+        slot = kv_cache.cross_kv[layer, :, cross_slot, :, :cross_length]
         if watch:
-            watch(layer, queries.transpose(0, 1), kv_cache.cross_kv[layer, 0, cross_slot])
-        return attend(queries, kv_cache.cross_kv[layer, :, cross_slot], None)
+            watch(layer, queries.transpose(0, 1), slot[0])
+        return attend(queries, slot, None)
 
-    decoder.processors.tokens[self_slot, start:end] = ids
-    return decoder.model.hidden(ids, at[start:], attend_self, attend_cross)
+    state.processors.tokens[self_slot, start:end] = ids
+    return state.model.forward(ids, at[start:], attend_self, attend_cross)
 
 
-def fork(decoder: StepState, source: int, target: int, length: int) -> None:
+def fork(state: StepState, source: int, target: int, length: int) -> None:
     """Copies the first positions of a self slot: keys, values and tokens."""
-    self_kv, tokens = decoder.kv_cache.self_kv, decoder.processors.tokens
+    self_kv, tokens = state.kv_cache.self_kv, state.processors.tokens
     self_kv[:, :, target, :, :length] = self_kv[:, :, source, :, :length]
     tokens[target, :length] = tokens[source, :length]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from cache_daemon.writer import Attachment, CacheWriter
-from encoder_svc.layers import Encoder, EncoderInput
+from encoder_svc.layers import EncoderInput, EncoderModel
 from model_runtime.devices import Runtime
 from model_runtime.tasks import Activity
 from slotstream_protos.internal import cache_pb2
@@ -43,7 +43,7 @@ class _Waiting:
 
 class Batcher:
     def __init__(
-        self, encoder: Encoder, writer: CacheWriter, runtime: Runtime, thread: Executor
+        self, encoder: EncoderModel, writer: CacheWriter, runtime: Runtime, thread: Executor
     ) -> None:
         self.stats = EncoderStats(cached_tail=encoder.cached_tail)
         self.activity = Activity()
@@ -102,25 +102,24 @@ class Batcher:
             for waiting in work.values():
                 waiting.finish(ConnectionError(self._writer.broken.result()))
             return
+        for attachment in work:
+            self._writer.detach(attachment, *written.get(attachment, (cache_pb2.EMPTY, 0)))
+        await self._writer.sync()  # Or the decoder could attach before the length is known.
         for attachment, waiting in work.items():
-            content = written.get(attachment, cache_pb2.EMPTY)
-            self._writer.detach(attachment, content)
+            content, _ = written.get(attachment, (cache_pb2.EMPTY, 0))
             waiting.finish(content or self._writer.dropped(attachment.generation))
 
-    def _compute(self, work: dict[Attachment, _Waiting]) -> dict[Attachment, Content]:
+    def _compute(self, work: dict[Attachment, _Waiting]) -> dict[Attachment, tuple[Content, int]]:
+        """Returns what each slot that was written now holds, and its length."""
         with self.activity:
             encoded = self._encoder.encode([waiting.window for waiting in work.values()])
             good = {i: attachment for i, attachment in enumerate(work) if not attachment.revoked}
+            encoded = encoded.select(list(good))
             if good:
-                encoded = encoded if len(good) == len(work) else encoded[list(good)]
-                self._encoder.write(
-                    encoded, [attachment.cross_slot for attachment in good.values()]
-                )
+                self._encoder.write(encoded, [each.cross_slot for each in good.values()])
             self._runtime.synchronize()
-        approximate = encoded.shape[1] < self._writer.kv_cache.cross_kv.shape[4]
         self.stats.batches += 1
         self.stats.windows += len(work)
-        self.stats.tail_windows += len(work) * approximate
-        return dict.fromkeys(
-            good.values(), cache_pb2.APPROXIMATE if approximate else cache_pb2.EXACT
-        )
+        self.stats.tail_windows += len(work) * (not encoded.exact)
+        content = cache_pb2.EXACT if encoded.exact else cache_pb2.APPROXIMATE
+        return {each: (content, n) for each, n in zip(good.values(), encoded.lengths, strict=True)}

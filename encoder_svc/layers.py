@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cache_daemon.kv_cache import KVCache
-from model_runtime.layers import LayerNorm, Linear, NativeInt8Linear
+from model_runtime.kernels.backends import Backend
+from model_runtime.layers import LayerNorm, Linear
 
 
 @dataclass(frozen=True)
@@ -18,37 +18,52 @@ class EncoderInput:
     full: bool = False  # Never use the cached tail.
 
 
-class Encoder(Protocol):
+@dataclass(frozen=True)
+class EncoderOutput:
+    hidden_states: Tensor  # [windows, positions, hidden_size]
+    lengths: Sequence[int]  # the positions of its cross slot that each window fills
+    exact: bool = True  # False: some of them are not computed, but stand-ins
+
+    def select(self, windows: Sequence[int]) -> "EncoderOutput":
+        if len(windows) == len(self.lengths):
+            return self
+        lengths = [self.lengths[i] for i in windows]
+        return EncoderOutput(self.hidden_states[list(windows)], lengths, self.exact)
+
+
+class EncoderModel(Protocol):
     cached_tail: bool
 
     def blank(self) -> EncoderInput:
-        """A window to warm up with."""
+        """Returns a window to warm up with."""
 
     def check(self, window: EncoderInput) -> None:
         """Raises InvalidInput unless the window has the form that this model reads."""
 
-    def encode(self, windows: Sequence[EncoderInput]) -> Tensor:
-        """[windows, positions, width]; fewer positions than a slot has, if the tail is used."""
+    def encode(self, windows: Sequence[EncoderInput]) -> EncoderOutput:
+        """Runs the encoder. It touches no slot."""
 
-    def write(self, encoded: Tensor, slots: Sequence[int]) -> None:
-        """Fills one whole cross slot from each encoded window."""
+    def write(self, encoded: EncoderOutput, slots: Sequence[int]) -> None:
+        """Fills one cross slot from each encoded window, as far as its length."""
 
 
 @dataclass(frozen=True)
 class EncoderLayer:
-    heads: int
-    attention_norm: LayerNorm
-    qkv: Linear
-    out: Linear
+    """A pre-norm transformer layer, with GELU."""
+
+    backend: Backend
+    num_heads: int
+    self_attn_norm: LayerNorm
+    qkv_proj: Linear
+    o_proj: Linear
     mlp_norm: LayerNorm
-    up: Linear
-    down: Linear
+    up_proj: Linear
+    down_proj: Linear
 
     def project(self, x: Tensor) -> Tensor:
-        """[windows, positions, width] -> [windows, positions, 3, heads, head_dim]."""
-        return self.qkv(x.flatten(0, 1), norm=self.attention_norm).view(
-            *x.shape[:2], 3, self.heads, -1
-        )
+        """[windows, positions, hidden_size] -> [windows, positions, 3, heads, head_dim]."""
+        qkv = self.qkv_proj(x.flatten(0, 1), norm=self.self_attn_norm)
+        return qkv.view(*x.shape[:2], 3, self.num_heads, -1)
 
     def __call__(self, x: Tensor, tail: Tensor | None = None) -> Tensor:
         """`tail` holds the keys and values of later positions: [positions, 2, heads, head_dim]."""
@@ -56,19 +71,11 @@ class EncoderLayer:
         keys_values = qkv[:, :, 1:]
         if tail is not None:
             keys_values = torch.cat([keys_values, tail.expand(len(x), *tail.shape)], dim=1)
-        attended = self._attend(qkv[:, :, 0], *keys_values.unbind(2))
+        attended = self.backend.window_attention(qkv[:, :, 0], *keys_values.unbind(2))
         rows = x.flatten(0, 1)
-        rows = self.out(attended.reshape(rows.shape), residual=rows)
-        return self.down(self.up(rows, norm=self.mlp_norm, gelu=True), residual=rows).view(x.shape)
-
-    def _attend(self, *qkv: Tensor) -> Tensor:
-        # Each is [windows, positions, heads, head_dim], like the result.
-        windows, _, _, head_dim = qkv[0].shape
-        if isinstance(self.qkv, NativeInt8Linear) and windows == 1 and head_dim == 64:
-            attended: Tensor = torch.ops.slotstream_cpu.window_attention(*(x[0] for x in qkv))
-            return attended[None]
-        queries, keys, values = (x.transpose(1, 2) for x in qkv)
-        return F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2)
+        rows = self.o_proj(attended.reshape(rows.shape), residual=rows)
+        inner = self.up_proj(rows, norm=self.mlp_norm, activation="gelu")
+        return self.down_proj(inner, residual=rows).view(x.shape)
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,7 @@ class CrossProjection:
     layers: Sequence[Linear]
 
     def write(self, x: Tensor, kv_cache: KVCache, slots: Sequence[int]) -> None:
-        """Fills the first positions of a slot from each window of [windows, positions, width]."""
+        """Fills the first positions of a slot from each window of [windows, positions, hidden]."""
         windows, positions, _ = x.shape
         rows = self.norm(x).flatten(0, 1)
         for project, layer in zip(self.layers, kv_cache.cross_kv, strict=True):

@@ -9,7 +9,7 @@ from cache_daemon.kv_cache import KVCache
 from cache_daemon.statuses import Context, statuses
 from cache_daemon.writer import CacheWriter
 from encoder_svc.batcher import BATCH_LIMIT, Batcher
-from encoder_svc.layers import Encoder, EncoderInput
+from encoder_svc.layers import EncoderInput, EncoderModel
 from encoder_svc.models import load_encoder
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig
@@ -43,11 +43,11 @@ async def start(config: ReplicaConfig, host: str, token: str, cache_address: str
         return RunningService(address, writer.broken, stack.pop_all().aclose)
 
 
-def _warm_encoder(config: ReplicaConfig, runtime: Runtime, kv_cache: KVCache) -> Encoder:
+def _warm_encoder(config: ReplicaConfig, runtime: Runtime, kv_cache: KVCache) -> EncoderModel:
     encoder = load_encoder(config, open_checkpoint(config.source), runtime, kv_cache)
     # The largest batch, so that memory which is short is short now.
     encoded = encoder.encode([encoder.blank()] * BATCH_LIMIT[runtime.device.type])
-    encoder.write(encoded[:1], [kv_cache.scratch_cross])
+    encoder.write(encoded.select([0]), [kv_cache.scratch_cross])
     runtime.synchronize()
     return encoder
 

@@ -62,6 +62,11 @@ class ModelSpec:
     timestamps: Timestamps | None = None
     alignment_heads: tuple[tuple[int, int], ...] = ()  # (layer, head)
 
+    @property
+    def text_token_ids(self) -> range:
+        """The part of the vocabulary in which text is written."""
+        return range(self.vocab_size)
+
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 PrecisionChoice = Literal["auto", "float32", "float16", "bfloat16", "int8"]

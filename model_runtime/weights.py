@@ -9,12 +9,14 @@ from torch import Tensor
 
 from model_runtime.devices import Runtime
 from model_runtime.folder import Folder
-from model_runtime.layers import FloatLinear, LayerNorm, Linear, make_linear
+from model_runtime.kernels.backends import Backend
+from model_runtime.layers import FloatLinear, LayerNorm, Linear
 
 
 class Weights:
-    def __init__(self, folder: Folder, runtime: Runtime) -> None:
+    def __init__(self, folder: Folder, runtime: Runtime, backend: Backend) -> None:
         self.runtime = runtime
+        self.backend = backend
         self._folder = folder
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for name in folder.weight_files():
@@ -47,13 +49,18 @@ class Weights:
         return LayerNorm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"), eps)
 
     def linear(self, *names: str) -> Linear:
-        """One layer, whose output is those of the named layers side by side."""
+        """Fuses the named layers into one, whose output is theirs side by side."""
         weights = [self.raw(f"{name}.weight") for name in names]
         biases = [
             self.raw(f"{name}.bias") if f"{name}.bias" in self._readers else w.new_zeros(len(w))
             for name, w in zip(names, weights, strict=True)
         ]
-        return make_linear(torch.cat(weights), torch.cat(biases), self.runtime)
+        return self.make_linear(torch.cat(weights), torch.cat(biases))
+
+    def make_linear(self, weight: Tensor, bias: Tensor) -> Linear:
+        if self.runtime.precision == "int8":
+            return self.backend.int8_linear(weight, bias)
+        return FloatLinear(weight, bias, self.runtime)
 
     def input_linear(self, weight: Tensor, bias: Tensor) -> Linear:
         """A layer that reads the media itself: cheap, and so never quantised."""

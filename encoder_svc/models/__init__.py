@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from cache_daemon.kv_cache import KVCache
-from encoder_svc.layers import Encoder
+from encoder_svc.layers import EncoderModel
 from encoder_svc.models.blip import BlipEncoder
 from encoder_svc.models.whisper import WhisperEncoder
 from model_runtime.checkpoint import Checkpoint
 from model_runtime.config import ReplicaConfig
 from model_runtime.devices import Runtime
+from model_runtime.kernels.backends import choose_backend
 from model_runtime.weights import Weights
 
-_ENCODERS: dict[str, Callable[[ReplicaConfig, Any, Weights, KVCache], Encoder]] = {
+_ENCODERS: dict[str, Callable[[ReplicaConfig, Any, Weights, KVCache], EncoderModel]] = {
     "whisper": WhisperEncoder,
     "blip": BlipEncoder,
 }
@@ -20,6 +21,7 @@ _ENCODERS: dict[str, Callable[[ReplicaConfig, Any, Weights, KVCache], Encoder]] 
 
 def load_encoder(
     config: ReplicaConfig, checkpoint: Checkpoint, runtime: Runtime, kv_cache: KVCache
-) -> Encoder:
-    weights = Weights(checkpoint.folder, runtime)
-    return _ENCODERS[checkpoint.spec.family](config, checkpoint.spec, weights, kv_cache)
+) -> EncoderModel:
+    spec = checkpoint.spec
+    weights = Weights(checkpoint.folder, runtime, choose_backend(runtime, spec.encoder.head_dim))
+    return _ENCODERS[spec.family](config, spec, weights, kv_cache)

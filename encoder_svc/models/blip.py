@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from cache_daemon.kv_cache import KVCache
-from encoder_svc.layers import CrossProjection, EncoderInput, EncoderLayer
+from encoder_svc.layers import CrossProjection, EncoderInput, EncoderLayer, EncoderOutput
 from model_runtime.config import InvalidInput, ReplicaConfig
 from model_runtime.families.blip import BlipSpec
 from model_runtime.weights import Weights
@@ -48,7 +47,7 @@ class BlipEncoder:
         if len(window.media) != 3 * size**2:
             raise InvalidInput(f"an image is {size} x {size} pixels of 8-bit RGB")
 
-    def encode(self, windows: Sequence[EncoderInput]) -> Tensor:
+    def encode(self, windows: Sequence[EncoderInput]) -> EncoderOutput:
         patch = self._spec.patch_size
         grid = self._spec.image_size // patch
         data = bytearray().join(window.media for window in windows)
@@ -59,20 +58,21 @@ class BlipEncoder:
         x = torch.cat([self._class.expand(len(windows), 1, -1), x], dim=1) + self._positions
         for layer in self._layers:
             x = layer(x)
-        return x
+        return EncoderOutput(x, [x.shape[1]] * len(x))
 
-    def write(self, encoded: Tensor, slots: Sequence[int]) -> None:
-        self._cross.write(encoded, self._kv_cache, slots)
+    def write(self, encoded: EncoderOutput, slots: Sequence[int]) -> None:
+        self._cross.write(encoded.hidden_states, self._kv_cache, slots)
 
 
 def _layer(spec: BlipSpec, weights: Weights, index: int) -> EncoderLayer:
     name, eps = f"vision_model.encoder.layers.{index}", spec.encoder.layer_norm_eps
     return EncoderLayer(
-        heads=spec.encoder.num_heads,
-        attention_norm=weights.norm(f"{name}.layer_norm1", eps),
-        qkv=weights.linear(f"{name}.self_attn.qkv"),
-        out=weights.linear(f"{name}.self_attn.projection"),
+        backend=weights.backend,
+        num_heads=spec.encoder.num_heads,
+        self_attn_norm=weights.norm(f"{name}.layer_norm1", eps),
+        qkv_proj=weights.linear(f"{name}.self_attn.qkv"),
+        o_proj=weights.linear(f"{name}.self_attn.projection"),
         mlp_norm=weights.norm(f"{name}.layer_norm2", eps),
-        up=weights.linear(f"{name}.mlp.fc1"),
-        down=weights.linear(f"{name}.mlp.fc2"),
+        up_proj=weights.linear(f"{name}.mlp.fc1"),
+        down_proj=weights.linear(f"{name}.mlp.fc2"),
     )

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.audio_utils import mel_filter_bank
 
 from cache_daemon.kv_cache import KVCache
-from encoder_svc.layers import CrossProjection, EncoderInput, EncoderLayer
+from encoder_svc.layers import CrossProjection, EncoderInput, EncoderLayer, EncoderOutput
 from model_runtime.config import InvalidInput, ReplicaConfig
 from model_runtime.devices import Runtime
 from model_runtime.families.whisper import (
@@ -26,7 +26,7 @@ from model_runtime.families.whisper import (
     WINDOW_SAMPLES,
     WhisperSpec,
 )
-from model_runtime.layers import Linear, make_linear
+from model_runtime.layers import Linear
 from model_runtime.weights import Weights
 
 _FFT = 400
@@ -66,7 +66,7 @@ class WhisperEncoder:
         self._kv_cache = kv_cache
         self._log_mel = LogMel(spec.num_mel_bins, weights.runtime.device)
         self._conv1 = weights.input_linear(*_as_linear(weights, "model.encoder.conv1"))
-        self._conv2 = make_linear(*_as_linear(weights, "model.encoder.conv2"), weights.runtime)
+        self._conv2 = weights.make_linear(*_as_linear(weights, "model.encoder.conv2"))
         self._positions = weights.tensor("model.encoder.embed_positions.weight")
         self._layers = [_layer(spec, weights, i) for i in range(spec.encoder.num_layers)]
         crosses = (f"model.decoder.layers.{i}.encoder_attn" for i in range(spec.decoder.num_layers))
@@ -86,7 +86,7 @@ class WhisperEncoder:
         if len(window.media) % 4 or len(window.media) > 4 * WINDOW_SAMPLES:
             raise InvalidInput("a window of audio is up to 30 s of float32 samples at 16 kHz")
 
-    def encode(self, windows: Sequence[EncoderInput]) -> Tensor:
+    def encode(self, windows: Sequence[EncoderInput]) -> EncoderOutput:
         positions = max(map(self._positions_for, windows))
         samples = np.zeros((len(windows), positions * SAMPLES_PER_POSITION), np.float32)
         for row, window in zip(samples, windows, strict=True):
@@ -94,11 +94,13 @@ class WhisperEncoder:
         x = self._embed(self._log_mel(torch.from_numpy(samples).to(self._runtime.device)))
         for i, layer in enumerate(self._layers):
             x = layer(x, self._tails[i][positions:] if positions < len(self._positions) else None)
-        return x
+        whole = len(self._positions)
+        return EncoderOutput(x, [whole] * len(x), exact=positions == whole)
 
-    def write(self, encoded: Tensor, slots: Sequence[int]) -> None:
-        self._cross.write(encoded, self._kv_cache, slots)
-        if (end := encoded.shape[1]) < len(self._positions):
+    def write(self, encoded: EncoderOutput, slots: Sequence[int]) -> None:
+        self._cross.write(encoded.hidden_states, self._kv_cache, slots)
+        if not encoded.exact:
+            end = encoded.hidden_states.shape[1]
             for slot in slots:
                 self._kv_cache.cross_kv[:, :, slot, :, end:] = self._silent_slot[:, :, 0, :, end:]
 
@@ -142,17 +144,18 @@ def _convolve(linear: Linear, x: Tensor, stride: int) -> Tensor:
     """A convolution over 3 frames, then GELU. With channels last, 3 frames are one row."""
     windows, _, channels = x.shape
     rows = F.pad(x, (0, 0, 1, 1)).flatten(1).unfold(1, 3 * channels, stride * channels)
-    return linear(rows.flatten(0, 1), gelu=True).view(windows, rows.shape[1], -1)
+    return linear(rows.flatten(0, 1), activation="gelu").view(windows, rows.shape[1], -1)
 
 
 def _layer(spec: WhisperSpec, weights: Weights, index: int) -> EncoderLayer:
     name, eps = f"model.encoder.layers.{index}", spec.encoder.layer_norm_eps
     return EncoderLayer(
-        heads=spec.encoder.num_heads,
-        attention_norm=weights.norm(f"{name}.self_attn_layer_norm", eps),
-        qkv=weights.linear(*(f"{name}.self_attn.{part}_proj" for part in "qkv")),
-        out=weights.linear(f"{name}.self_attn.out_proj"),
+        backend=weights.backend,
+        num_heads=spec.encoder.num_heads,
+        self_attn_norm=weights.norm(f"{name}.self_attn_layer_norm", eps),
+        qkv_proj=weights.linear(*(f"{name}.self_attn.{part}_proj" for part in "qkv")),
+        o_proj=weights.linear(f"{name}.self_attn.out_proj"),
         mlp_norm=weights.norm(f"{name}.final_layer_norm", eps),
-        up=weights.linear(f"{name}.fc1"),
-        down=weights.linear(f"{name}.fc2"),
+        up_proj=weights.linear(f"{name}.fc1"),
+        down_proj=weights.linear(f"{name}.fc2"),
     )

@@ -35,6 +35,10 @@ class WhisperSpec(ModelSpec):
     previous_token: int  # <|startofprev|>
     no_speech_token: int
 
+    @property
+    def text_token_ids(self) -> range:
+        return range(self.eos_token_id)
+
 
 def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
     config = folder.json("config.json")

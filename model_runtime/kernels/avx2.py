@@ -13,23 +13,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_runtime.devices import has_avx2
+from model_runtime.layers import Activation, LayerNorm, epilogue
 
 log = logging.getLogger(__name__)
 
 _HERE = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
-_FLAGS = [
-    "-std=c++20",
-    "-O2",
-    "-fno-strict-aliasing",
-    "-mavx2",
-    "-mfma",
-    "-mf16c",
-    "-fopenmp",
-    "-shared",
-    "-fPIC",
-]
+_FLAGS = "-std=c++20 -O2 -fno-strict-aliasing -mavx2 -mfma -mf16c -fopenmp -shared -fPIC"
+
+HEAD_DIM = 64
+_PANEL = 16  # outputs
+_BLOCK = 64  # inputs
+_ZERO_POINT = 64  # of activations
+# The longest that a lane's 32 weights may be, as a vector, less the most that rounding adds.
+_LANE_NORM = 240 - 0.5 * 32**0.5
 
 
 def compiler() -> str | None:
@@ -43,53 +40,67 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def load() -> bool:
-    """Whether the kernels can be used. Callers have a torch path for when they cannot."""
-    cxx = compiler()
-    if cxx is None or not has_avx2():
-        return False
-    try:
-        torch.ops.load_library(_build(cxx))
-    except (OSError, subprocess.CalledProcessError) as error:
-        detail = getattr(error, "stderr", None) or error
-        log.warning("The CPU kernels did not build, so slower ones run: %.500s", detail)
-        return False
-    torch.library.register_fake("slotstream_cpu::linear", _linear_shape)
-    torch.library.register_fake("slotstream_cpu::store", lambda *_: None)
-    torch.library.register_fake("slotstream_cpu::attend", _attend_shape)
-    return True
-
-
-def _build(cxx: str) -> Path:
+def load() -> None:
+    """Registers the operators, building them unless the cache has them. Raises OSError."""
     sources = sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])
     recipe = repr([torch.__version__, _FLAGS, [source.read_bytes() for source in sources]])
     library = cache_folder() / f"kernels-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
+    if not library.exists():
+        _build(library)
+    torch.ops.load_library(library)
+    torch.library.register_fake("slotstream_cpu::linear", _linear_shape)
+    torch.library.register_fake("slotstream_cpu::store", lambda *_: None)
+    torch.library.register_fake("slotstream_cpu::attend", lambda x, *_: x.new_empty(x.shape))
+
+
+def _build(library: Path) -> None:
+    if (cxx := compiler()) is None:
+        raise OSError("no C++ compiler was found to build them")
     library.parent.mkdir(parents=True, exist_ok=True)
     with (library.parent / "kernels.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # The encoder and the decoder start together.
         if not library.exists():
             log.info("Building the CPU kernels, once for this machine")
             unfinished = library.with_suffix(".part")
-            command = [cxx, *_FLAGS, f"-I{_TORCH}/include", str(_HERE / "ops.cpp")]
+            command = [cxx, *_FLAGS.split(), f"-I{_TORCH}/include", str(_HERE / "ops.cpp")]
             command += [f"-L{_TORCH}/lib", "-lc10", "-ltorch_cpu", "-o", str(unfinished)]
-            subprocess.run(command, check=True, capture_output=True, text=True)
+            built = subprocess.run(command, capture_output=True, text=True)
+            if built.returncode:
+                raise OSError(f"they did not build: {built.stderr[:500]}")
             unfinished.rename(library)
-    return library
 
 
 def _linear_shape(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape[0], bias.shape[0])
 
 
-def _attend_shape(queries: Tensor, *_: object) -> Tensor:
-    return queries.new_empty(queries.shape)
+def window_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    each = list(map(torch.ops.slotstream_cpu.window_attention, queries, keys, values))
+    return each[0][None] if len(each) == 1 else torch.stack(each)
 
 
-_PANEL = 16  # outputs
-_BLOCK = 64  # inputs
-_ZERO_POINT = 64  # of activations
-# The longest that a lane's 32 weights may be, as a vector, less the most that rounding adds.
-_LANE_NORM = 240 - 0.5 * 32**0.5
+class Avx2Linear:
+    """All of it in one pass of our own kernel; linear.h explains the arithmetic."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        self._packed, self._scale = pack_weight(weight)
+        self._bias = bias.to(torch.float32, copy=True)
+
+    def __call__(
+        self,
+        x: Tensor,
+        *,
+        norm: LayerNorm | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        if activation not in (None, "gelu"):
+            return epilogue(self(x, norm=norm), activation, residual)
+        before = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
+        y: Tensor = torch.ops.slotstream_cpu.linear.default(
+            x, self._packed, self._scale, self._bias, *before, activation == "gelu", residual
+        )
+        return y
 
 
 def pack_weight(weight: Tensor) -> tuple[Tensor, Tensor]:

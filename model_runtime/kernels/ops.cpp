@@ -75,14 +75,14 @@ void run_store(const Tensor& keys, const Tensor& values, const Tensor& pool, int
 }
 
 Tensor run_attend(const Tensor& queries, const Tensor& pool, int64_t layer, const Tensor& slots,
-                  const Optional& positions) {
+                  const Tensor& lengths, bool /*split*/) {
   const int64_t rows = queries.size(0), heads = queries.size(1);
   Tensor out = at::empty({rows, heads, kHeadDim}, queries.options());
   with_layer(pool, layer, [&](auto find) {
     // Head by head, so that rows which share a slot find it in the processor's cache.
     for_each_task(rows * heads, [&](int64_t task) {
       int64_t row = task % rows, head = task / rows, slot = slots.accessor<int64_t, 1>()[row];
-      int64_t length = positions ? positions->accessor<int64_t, 1>()[row] + 1 : pool.size(4);
+      int64_t length = lengths.accessor<int64_t, 1>()[row];
       TORCH_CHECK(0 < length && length <= pool.size(4), "no such position");
       slot_attention::head(head_of(queries, head)[row], find(0, slot, head), find(1, slot, head),
                            length, out.data_ptr<float>() + (row * heads + head) * kHeadDim);
@@ -115,7 +115,8 @@ TORCH_LIBRARY(slotstream_cpu, m) {
         "Tensor? norm_bias, float eps, bool gelu, Tensor? residual) -> Tensor");
   m.def("store(Tensor keys, Tensor values, Tensor(a!) pool, int layer, Tensor slots, "
         "Tensor positions) -> ()");
-  m.def("attend(Tensor queries, Tensor pool, int layer, Tensor slots, Tensor? positions) -> Tensor");
+  m.def("attend(Tensor queries, Tensor pool, int layer, Tensor slots, Tensor lengths, "
+        "bool split) -> Tensor");
   m.def("window_attention(Tensor queries, Tensor keys, Tensor values) -> Tensor");
 }
 

@@ -42,8 +42,8 @@ def _load_block(head, start, end, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, B
 
 @triton.jit
 def attend_kernel(
-    queries, key_cache, value_cache, slots, positions, out, log_totals,
-    query_stride, heads, capacity, span, scale,
+    queries, key_cache, value_cache, slots, lengths, out, log_totals,
+    query_stride, heads, capacity, scale,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -52,9 +52,9 @@ def attend_kernel(
     query = tl.load(queries + row * query_stride + head * HEAD_DIM + dims, inside, other=0.0)
     query = query.to(tl.float32) * scale
     base = (tl.load(slots + row) * heads + head) * capacity * HEAD_DIM
-    end = tl.minimum((part + 1) * span, capacity)
-    if positions is not None:
-        end = tl.minimum(end, tl.load(positions + row).to(tl.int32) + 1)
+    length = tl.load(lengths + row).to(tl.int32)
+    span = tl.cdiv(tl.cdiv(length, BLOCK), tl.num_programs(2)) * BLOCK
+    end = tl.minimum((part + 1) * span, length)
 
     # Each of the block's lanes keeps a softmax of its own, so the loop needs no barrier.
     top = tl.full([BLOCK], -1e30, tl.float32)
@@ -78,7 +78,7 @@ def attend_kernel(
 
     overall = tl.max(top)
     share = tl.exp(top - overall)
-    norm = tl.maximum(tl.sum(total * share), 1e-30)  # A part may lie beyond the row's position.
+    norm = tl.maximum(tl.sum(total * share), 1e-30)  # A part may lie beyond the row's length.
     index = (row * heads + head) * tl.num_programs(2) + part
     tl.store(out + index * HEAD_DIM + dims, tl.sum(sums * share[:, None], axis=0) / norm, inside)
     if log_totals is not None:
@@ -117,25 +117,29 @@ def store(
 
 @torch.library.custom_op("slotstream_triton::attend", mutates_args=())
 def attend(
-    queries: Tensor, kv_cache: Tensor, layer: int, slots: Tensor, positions: Tensor | None
+    queries: Tensor, kv_cache: Tensor, layer: int, slots: Tensor, lengths: Tensor, split: bool
 ) -> Tensor:
     rows, heads, head_dim = queries.shape
     capacity, sizes = kv_cache.shape[4], (head_dim, triton.next_power_of_2(head_dim))
     blocks = triton.cdiv(capacity, KEYS_PER_BLOCK)
-    # Self slots are short and mostly empty: merging would cost more than splitting saves.
-    wanted = triton.cdiv(_ENOUGH_PROGRAMS, rows * heads) if positions is None else 1
-    span = triton.cdiv(blocks, wanted) * KEYS_PER_BLOCK
-    parts = triton.cdiv(capacity, span)
+    wanted = triton.cdiv(_ENOUGH_PROGRAMS, rows * heads) if split else 1
+    parts = triton.cdiv(blocks, triton.cdiv(blocks, wanted))
 
     out = partials = queries.new_empty(queries.shape)
     log_totals = None
     if parts > 1:
         partials = queries.new_empty((rows, heads, parts, head_dim), dtype=torch.float32)
         log_totals = partials.new_empty((rows, heads, parts))
-    positions = None if positions is None else positions.contiguous()
     attend_kernel[rows, heads, parts](
-        *(queries, *kv_cache[layer], slots.contiguous(), positions, partials, log_totals),
-        *(_row_stride(queries), heads, capacity, span, head_dim**-0.5),
+        *(
+            queries,
+            *kv_cache[layer],
+            slots.contiguous(),
+            lengths.contiguous(),
+            partials,
+            log_totals,
+        ),
+        *(_row_stride(queries), heads, capacity, head_dim**-0.5),
         *(*sizes, KEYS_PER_BLOCK),
         num_warps=4,
     )

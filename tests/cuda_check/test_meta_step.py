@@ -14,7 +14,8 @@ from decoder_svc.models import load_decoder
 from decoder_svc.rows import OUTPUT_WIDTH, Row
 from decoder_svc.sampling.logits_processors import LogitsProcessorState
 from model_runtime.devices import Runtime
-from model_runtime.kernels.backends import REFERENCE, triton_attention
+from model_runtime.kernels.backends import REFERENCE
+from tests.support.attention import triton_backend
 
 pytestmark = pytest.mark.cuda_check
 
@@ -55,25 +56,25 @@ class HostGuard(TorchFunctionMode):
 
 
 @pytest.fixture(scope="module")
-def decoder(toy):
+def state(toy):
     model = load_decoder(toy.checkpoint, Runtime(META, "float16"))
     kv_cache = KVCache.allocate(KVCacheLayout.of(toy.spec, torch.float16, 4, 8), META)
     return step_module.StepState(
-        model, kv_cache, LogitsProcessorState.create(toy.spec, 9, META), triton_attention()
+        model, kv_cache, LogitsProcessorState.create(toy.spec, 9, META), triton_backend()
     )
 
 
-def guarded_step(decoder, rows):
+def guarded_step(state, rows):
     inputs = torch.empty((len(Row._fields), rows), dtype=torch.int64, device=META)
     with HostGuard(), DeviceGuard():
-        return step_module.step(decoder, inputs)
+        return step_module.step(state, inputs)
 
 
 @pytest.mark.parametrize("rows", [1, 12])
 @pytest.mark.parametrize("fallback", [False, True])
-def test_the_step_never_waits_for_the_host_or_touches_its_memory(decoder, rows, fallback):
-    decoder = dataclasses.replace(decoder, attention=REFERENCE) if fallback else decoder
-    output = guarded_step(decoder, rows)
+def test_the_step_never_waits_for_the_host_or_touches_its_memory(state, rows, fallback):
+    state = dataclasses.replace(state, backend=REFERENCE) if fallback else state
+    output = guarded_step(state, rows)
     assert (output.shape, output.dtype, output.device) == (
         (rows, OUTPUT_WIDTH),
         torch.float32,
@@ -93,7 +94,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_guards_catch_a_planted_fault(decoder, fault, monkeypatch):
+def test_the_guards_catch_a_planted_fault(state, fault, monkeypatch):
     best_tokens = step_module.best_tokens
 
     def faulty(scores):
@@ -102,4 +103,4 @@ def test_the_guards_catch_a_planted_fault(decoder, fault, monkeypatch):
 
     monkeypatch.setattr(step_module, "best_tokens", faulty)
     with pytest.raises(NotCapturable):
-        guarded_step(decoder, rows=2)
+        guarded_step(state, rows=2)

@@ -71,14 +71,15 @@ def test_a_value_frozen_by_capture_fails_the_self_test_loudly(
 
 
 def test_a_kernel_that_reads_beyond_its_row_fails_the_self_test(toy):
-    def attend(queries, kv_cache, layer, slots, positions):
-        return REFERENCE.attend(queries, kv_cache, layer, slots, None)
+    def attend(queries, kv_cache, layer, slots, lengths, split):
+        whole = torch.full_like(lengths, kv_cache.shape[4])
+        return REFERENCE.attend(queries, kv_cache, layer, slots, whole if split else lengths, split)
 
     runner = ModelRunner(toy.model, toy.kv_cache)
-    runner.use_kernel(lambda: dataclasses.replace(REFERENCE, name="faulty", attend=attend))
-    assert runner.decoder.attention is REFERENCE and "self-test" in runner.warnings[0]
-    runner.use_kernel(lambda: dataclasses.replace(REFERENCE, name="sound"))
-    assert runner.decoder.attention.name == "sound"
+    runner.use_kernel(dataclasses.replace(REFERENCE, name="faulty", attend=attend))
+    assert runner.state.backend is REFERENCE and "self-test" in runner.warnings[0]
+    runner.use_kernel(dataclasses.replace(REFERENCE, name="sound"))
+    assert runner.state.backend.name == "sound"
 
 
 def test_buckets_reach_the_largest_batch():

@@ -11,8 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from model_runtime.kernels import triton_attention as triton_kernels
-from model_runtime.kernels.backends import triton_attention
-from tests.support.attention import assert_attends_by_slot
+from tests.support.attention import assert_attends_by_slot, triton_backend
 
 pytestmark = pytest.mark.cuda_check
 
@@ -23,7 +22,7 @@ def check_in_the_interpreter():
         {"rows": 2, "heads": 2, "length": 100, "dtype": torch.float16},  # not split
         {"rows": 2, "heads": 1, "length": 150, "dtype": torch.float32, "head_dim": 96},
     ):
-        assert_attends_by_slot(triton_attention(), **sizes)
+        assert_attends_by_slot(triton_backend(), **sizes)
     print("agrees")
 
 
@@ -45,7 +44,7 @@ def test_the_kernels_attend_by_slot_in_the_interpreter(pytestconfig):
     ("name", "dtype", "absent"),
     [
         ("store_kernel", "fp16", ()),
-        ("attend_kernel", "fp16", ("positions",)),
+        ("attend_kernel", "fp16", ()),
         ("attend_kernel", "bf16", ("log_totals",)),
         ("merge_kernel", "bf16", ()),
     ],
@@ -56,9 +55,15 @@ def test_the_kernels_compile(name, dtype, absent, capability, tmp_path, monkeypa
     values = {"HEAD_DIM": 64, "WIDTH": 64, "BLOCK": triton_kernels.KEYS_PER_BLOCK, "PARTS": 16}
     values |= dict.fromkeys(absent)
     types = dict.fromkeys(
-        ["queries", "keys", "values", "key_pool", "value_pool", "out"], f"*{dtype}"
+        ["queries", "keys", "values", "key_cache", "value_cache", "out"], f"*{dtype}"
     )
-    types |= {"slots": "*i64", "positions": "*i64", "partials": "*fp32", "log_totals": "*fp32"}
+    types |= {
+        "slots": "*i64",
+        "positions": "*i64",
+        "lengths": "*i64",
+        "partials": "*fp32",
+        "log_totals": "*fp32",
+    }
     types |= {"scale": "fp32"} | dict.fromkeys(values, "constexpr")
     source = ASTSource(
         kernel,

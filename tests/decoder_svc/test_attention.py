@@ -6,7 +6,7 @@ from decoder_svc.alignment import _cheapest_path
 from decoder_svc.sampling.sampler import best_tokens
 from model_runtime.config import CANDIDATES
 from model_runtime.devices import Runtime, has_avx2
-from model_runtime.kernels.backends import REFERENCE, cpu_attention
+from model_runtime.kernels.backends import REFERENCE, choose_backend
 from tests.support.attention import assert_attends_by_slot
 
 CPU = Runtime(torch.device("cpu"), "float32")
@@ -17,8 +17,8 @@ CPU = Runtime(torch.device("cpu"), "float32")
 def test_attention_by_slot(name, head_dim, dtype):
     if name == "native" and not has_avx2():
         pytest.skip("needs AVX2")
-    attention = REFERENCE if name == "reference" else cpu_attention(CPU, head_dim)
-    assert attention.name == name
+    attention = REFERENCE if name == "reference" else choose_backend(CPU, head_dim)
+    assert attention.attention == name
     sizes = {"rows": 5, "heads": 3, "length": 77, "head_dim": head_dim}
     assert_attends_by_slot(attention, **sizes, dtype=dtype, query_dtype=torch.float32)
 

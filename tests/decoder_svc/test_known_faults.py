@@ -3,6 +3,7 @@
 The fifth needs the daemon, and is in tests/cache_daemon/test_service.py.
 """
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,14 +14,29 @@ from tests.support.decoding import expected_tokens, make_jobs, mixed_requests
 OPTIONS = {"max_new_tokens": 6, "min_new_tokens": 6, "no_repeat_ngram_size": 1}
 
 
-def test_one_pool_serves_every_batch_size_in_any_order_at_the_same_addresses(toy):
+def test_one_cache_serves_every_batch_size_in_any_order_and_in_place(toy):
     expected = [expected_tokens(toy.oracle, one, toy.prompt, OPTIONS) for one in toy.encoded]
-    addresses = toy.kv_cache.cross_kv.data_ptr(), toy.kv_cache.self_kv.data_ptr()
+    memory = toy.kv_cache.self_kv.numpy()  # What another process would see.
     for size in [8, 4, 2, 1, *range(24, 0, -2), *range(1, 24, 2)]:
+        memory[:, :, :24] = np.nan
         texts = toy.run(*make_jobs(toy, [(i % 4, toy.prompt, OPTIONS) for i in range(size)]))
         assert texts == [expected[i % 4] for i in range(size)]
-    kv_cache = toy.runner.decoder.kv_cache
-    assert (kv_cache.cross_kv.data_ptr(), kv_cache.self_kv.data_ptr()) == addresses
+        written = np.isfinite(memory[:, :, :24]).all(axis=(0, 1, 3, 5)).sum(axis=1)
+        assert written.tolist() == [len(toy.prompt) + 5] * size + [0] * (24 - size)
+
+
+@pytest.mark.parametrize("extra", [0, 70])
+def test_a_row_reads_its_cross_slot_only_as_far_as_its_own_length(toy, extra):
+    prompt, lengths = toy.prompt + [111] * extra, [3, toy.encoded[1].shape[1] // 2]
+    jobs = make_jobs(toy, [(slot, prompt, OPTIONS) for slot in range(2)])
+    for slot, length in enumerate(lengths):
+        jobs[slot].lease.cross_length = length
+        toy.kv_cache.cross_kv[:, :, slot, :, length:] = torch.nan
+    texts = toy.run(*jobs)
+    for slot, length in enumerate(lengths):
+        toy.encode(toy.windows[slot], slot)
+        cut = toy.encoded[slot][:, :length]
+        assert texts[slot] == expected_tokens(toy.oracle, cut, prompt, OPTIONS)
 
 
 def test_nothing_recompiles_after_warm_up(toy):
@@ -42,13 +58,13 @@ def test_nothing_recompiles_after_warm_up(toy):
 @pytest.mark.parametrize("extra", [0, 7, 200])
 def test_each_position_is_computed_once(toy, extra, monkeypatch):
     """Counted where the model is called, and not by the scheduler that is under test."""
-    computed, hidden = [], type(toy.model).hidden
+    computed, forward = [], type(toy.model).forward
 
     def counting(model, tokens, positions, *attend):
         computed.extend(positions.tolist())
-        return hidden(model, tokens, positions, *attend)
+        return forward(model, tokens, positions, *attend)
 
-    monkeypatch.setattr(type(toy.model), "hidden", counting)
+    monkeypatch.setattr(type(toy.model), "forward", counting)
     prompt, before = toy.prompt + [111] * extra, toy.engine.scheduler.positions
     toy.run(toy.job(toy.lease(0, [0]), prompt, **OPTIONS))
     assert computed == list(range(len(prompt) + 5))
@@ -59,7 +75,7 @@ def test_a_fork_carries_both_keys_and_values(toy):
     toy.run(toy.job(toy.lease(0, [0]), toy.prompt, **OPTIONS))
     self_kv = toy.kv_cache.self_kv
     self_kv[:, :, 1] = torch.nan
-    fork(toy.runner.decoder, source=0, target=1, length=5)
+    fork(toy.runner.state, source=0, target=1, length=5)
     assert torch.equal(self_kv[:, :, 1, :, :5], self_kv[:, :, 0, :, :5])
     assert not torch.equal(self_kv[:, 0, 1, :, :5], self_kv[:, 1, 1, :, :5])
 

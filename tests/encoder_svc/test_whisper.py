@@ -7,7 +7,7 @@ from benchmarks.random_models import start_prompt
 from benchmarks.rig import Rig
 from encoder_svc.layers import EncoderInput
 from model_runtime.devices import has_avx2
-from model_runtime.kernels import avx2 as native
+from model_runtime.kernels import avx2
 from tests.support import media
 
 pytestmark = pytest.mark.skipif(not has_avx2(), reason="the tuned path needs AVX2")
@@ -35,7 +35,9 @@ def test_the_tuned_path_hears_the_same_with_the_cached_tail_and_without(tuned):
 
 def test_the_tail_spares_all_but_the_audio_and_a_margin(tuned):
     def positions(seconds, full=False):
-        return tuned.encoder.encode([EncoderInput(media.silence(seconds).tobytes(), full)]).shape[1]
+        return tuned.encoder.encode(
+            [EncoderInput(media.silence(seconds).tobytes(), full)]
+        ).hidden_states.shape[1]
 
     assert [positions(0), positions(2), positions(29), positions(2, True)] == [150, 250, 1500, 1500]
 
@@ -49,7 +51,7 @@ def test_the_tail_spares_all_but_the_audio_and_a_margin(tuned):
 )
 def test_the_tail_is_not_used_where_it_was_not_asked_for_and_never_in_float32(config):
     encoder = Rig(TINY, slots=1, self_slots=1, **config).encoder
-    assert encoder.encode([encoder.blank()]).shape[1] == 1500
+    assert encoder.encode([encoder.blank()]).hidden_states.shape[1] == 1500
 
 
 @pytest.mark.parametrize(
@@ -64,13 +66,17 @@ def test_whisper_base_uses_the_tail_by_default(config, used):
     assert Rig("openai/whisper-base", slots=1, self_slots=1, **config).encoder.cached_tail is used
 
 
-def test_without_a_compiler_the_same_step_runs_uncompiled_and_the_log_says_so(monkeypatch, caplog):
+def test_without_a_compiler_the_same_step_runs_uncompiled_and_the_log_says_so(
+    monkeypatch, caplog, tmp_path
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(native, "load", native.load.__wrapped__)
+    monkeypatch.setattr(avx2, "load", avx2.load.__wrapped__)
     with caplog.at_level(logging.WARNING):
         rig = Rig(TINY, precision="auto", compile=True)
-    assert (rig.runner.mode, rig.runner.decoder.attention.name) == ("eager", "sdpa")
-    assert "no C++ compiler" in caplog.text
+    assert (rig.runner.mode, rig.runner.state.backend.attention) == ("eager", "sdpa")
+    assert "kernels are off" in caplog.text and "no C++ compiler" in caplog.text
+    assert any("kernels are off" in warning for warning in rig.runner.warnings)
     assert transcribe(rig, media.clip_a()) == media.TEXT_A
 
 

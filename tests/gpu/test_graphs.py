@@ -35,9 +35,9 @@ def encoded(oracle, windows):
 def captured_rig(folder, windows, precision, compile):
     rig = Rig(folder, device="cuda", precision=precision, compile=compile)
     assert rig.runner.warnings == []
-    assert (rig.runner.mode, rig.runner.decoder.attention.name) == ("cuda-graphs", "triton")
+    assert (rig.runner.mode, rig.runner.state.backend.attention) == ("cuda-graphs", "triton")
     rig.kv_cache.self_kv[:, :, :-1] = torch.nan
-    rig.encoder.write(rig.encoder.encode([EncoderInput(media) for media in windows]), range(4))
+    rig.encode_batch([EncoderInput(media) for media in windows], range(4))
     return rig
 
 

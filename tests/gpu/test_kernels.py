@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from model_runtime.kernels.backends import REFERENCE, triton_attention
-from tests.support.attention import assert_attends_by_slot
+from model_runtime.kernels.backends import REFERENCE
+from tests.support.attention import assert_attends_by_slot, triton_backend
 
 pytestmark = pytest.mark.gpu
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 )
 def test_the_kernel_attends_by_slot(rows, heads, length, head_dim, dtype):
     sizes = {"rows": rows, "heads": heads, "length": length, "head_dim": head_dim}
-    assert_attends_by_slot(triton_attention(), **sizes, dtype=dtype, device="cuda")
+    assert_attends_by_slot(triton_backend(), **sizes, dtype=dtype, device="cuda")
 
 
 def test_the_kernel_reaches_slots_beyond_32_bit_offsets():
@@ -23,11 +23,11 @@ def test_the_kernel_reaches_slots_beyond_32_bit_offsets():
     kv_cache[:, :, -1].normal_()
     slots, positions = torch.tensor([[1199], [1499]], device="cuda")
     queries, keys, values = torch.randn(3, 1, 20, 64, dtype=torch.float16, device="cuda")
-    triton_attention().store(keys, values, kv_cache, 0, slots, positions)
+    triton_backend().store(keys, values, kv_cache, 0, slots, positions)
     assert torch.equal(kv_cache[0, 1, -1, :, -1], values[0])
     torch.testing.assert_close(
-        triton_attention().attend(queries, kv_cache, 0, slots, None),
-        REFERENCE.attend(queries, kv_cache, 0, slots, None),
+        triton_backend().attend(queries, kv_cache, 0, slots, positions + 1, True),
+        REFERENCE.attend(queries, kv_cache, 0, slots, positions + 1, True),
         atol=1e-2,
         rtol=0,
     )

@@ -2,6 +2,15 @@
 
 import torch
 
+from model_runtime.devices import Runtime
+from model_runtime.kernels.backends import choose_backend
+
+
+def triton_backend():
+    backend = choose_backend(Runtime(torch.device("cuda"), "float16"), head_dim=64)
+    assert backend.name == "triton"
+    return backend
+
 
 def assert_attends_by_slot(attention, *, rows, heads, length, dtype, device="cpu", **sizes):
     """Against float64, on a pool in which all that a row may not read is NaN."""
@@ -31,7 +40,6 @@ def assert_attends_by_slot(attention, *, rows, heads, length, dtype, device="cpu
     kv_cache, where = kv_cache.to(device), (slots.to(device), positions.to(device))
     attention.store(keys, values, kv_cache, 1, *where)
     torch.testing.assert_close(kv_cache.cpu(), expected_pool, atol=0, rtol=0, equal_nan=True)
-    close(attention.attend(queries, kv_cache, 1, *where), exact(kv_cache, positions + 1))
-    for slot in slots:
-        kv_cache[1, :, slot].normal_()
-    close(attention.attend(queries, kv_cache, 1, where[0], None), exact(kv_cache, [length] * rows))
+    for split in (False, True):
+        ours = attention.attend(queries, kv_cache, 1, where[0], where[1] + 1, split)
+        close(ours, exact(kv_cache, positions + 1))

@@ -140,8 +140,11 @@ class WriterMessage(google.protobuf.message.Message):
     ATTACH_FIELD_NUMBER: builtins.int
     DETACH_FIELD_NUMBER: builtins.int
     MARKED_FIELD_NUMBER: builtins.int
+    SYNC_FIELD_NUMBER: builtins.int
     marked: builtins.bool
     """The writer has mapped the pool and left its mark in it."""
+    sync: builtins.bool
+    """Asks for `synced`, which shows that all earlier messages have been handled."""
     @property
     def hello(self) -> global___Hello:
         """First, and only once."""
@@ -157,10 +160,11 @@ class WriterMessage(google.protobuf.message.Message):
         attach: global___LeaseId | None = ...,
         detach: global___Detach | None = ...,
         marked: builtins.bool = ...,
+        sync: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["attach", b"attach", "detach", b"detach", "hello", b"hello", "marked", b"marked", "message", b"message"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attach", b"attach", "detach", b"detach", "hello", b"hello", "marked", b"marked", "message", b"message"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["hello", "attach", "detach", "marked"] | None: ...
+    def HasField(self, field_name: typing.Literal["attach", b"attach", "detach", b"detach", "hello", b"hello", "marked", b"marked", "message", b"message", "sync", b"sync"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attach", b"attach", "detach", b"detach", "hello", b"hello", "marked", b"marked", "message", b"message", "sync", b"sync"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["hello", "attach", "detach", "marked", "sync"] | None: ...
 
 global___WriterMessage = WriterMessage
 
@@ -194,16 +198,19 @@ class Detach(google.protobuf.message.Message):
 
     GENERATION_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
+    LENGTH_FIELD_NUMBER: builtins.int
     generation: builtins.int
     content: global___Content.ValueType
-    """Set by an encoder that has written the whole cross slot."""
+    """Set by an encoder that has written the cross slot, with the positions that it filled."""
+    length: builtins.int
     def __init__(
         self,
         *,
         generation: builtins.int = ...,
         content: global___Content.ValueType = ...,
+        length: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "generation", b"generation"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "generation", b"generation", "length", b"length"]) -> None: ...
 
 global___Detach = Detach
 
@@ -217,12 +224,14 @@ class DaemonMessage(google.protobuf.message.Message):
     REVOKED_FIELD_NUMBER: builtins.int
     MARKED_FIELD_NUMBER: builtins.int
     ENCODING_FIELD_NUMBER: builtins.int
+    SYNCED_FIELD_NUMBER: builtins.int
     revoked: builtins.int
     """The generation of an attached lease that has gone stale: stop and detach."""
     marked: builtins.str
     """The role of a writer, now or earlier, whose mark must be in the pool."""
     encoding: builtins.bool
     """To decoders: whether an encoder is attached to any lease, whenever that changes."""
+    synced: builtins.bool
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -240,10 +249,11 @@ class DaemonMessage(google.protobuf.message.Message):
         revoked: builtins.int = ...,
         marked: builtins.str = ...,
         encoding: builtins.bool = ...,
+        synced: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["attached", b"attached", "encoding", b"encoding", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attached", b"attached", "encoding", b"encoding", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["welcome", "attached", "refused", "revoked", "marked", "encoding"] | None: ...
+    def HasField(self, field_name: typing.Literal["attached", b"attached", "encoding", b"encoding", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "synced", b"synced", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attached", b"attached", "encoding", b"encoding", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "synced", b"synced", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["welcome", "attached", "refused", "revoked", "marked", "encoding", "synced"] | None: ...
 
 global___DaemonMessage = DaemonMessage
 
@@ -274,9 +284,12 @@ class Attached(google.protobuf.message.Message):
     SELF_SLOTS_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
     URGENT_FIELD_NUMBER: builtins.int
+    CROSS_LENGTH_FIELD_NUMBER: builtins.int
     cross_slot: builtins.int
     content: global___Content.ValueType
     urgent: builtins.bool
+    cross_length: builtins.int
+    """Positions of the cross slot that its content fills."""
     @property
     def self_slots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -286,8 +299,9 @@ class Attached(google.protobuf.message.Message):
         self_slots: collections.abc.Iterable[builtins.int] | None = ...,
         content: global___Content.ValueType = ...,
         urgent: builtins.bool = ...,
+        cross_length: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "cross_slot", b"cross_slot", "self_slots", b"self_slots", "urgent", b"urgent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "cross_length", b"cross_length", "cross_slot", b"cross_slot", "self_slots", b"self_slots", "urgent", b"urgent"]) -> None: ...
 
 global___Attached = Attached
 
