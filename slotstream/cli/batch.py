@@ -12,10 +12,8 @@ import grpc
 import typer
 
 from slotstream.cli import files
-from slotstream.cli.display import Display
-from slotstream.cli.patience import Patience
-from slotstream.cli.target import Target
-from slotstream.cli.terminal import FAILED, describe, printable, say
+from slotstream.cli.target import Patience, Target
+from slotstream.cli.terminal import FAILED, Display, describe, printable, say
 from slotstream.client.asynchronous import AsyncClient
 from slotstream.client.results import Collector, Done, Event, Segment, Started
 from slotstream.client.uploads import Media

@@ -11,9 +11,8 @@ from contextlib import closing, contextmanager
 
 import typer
 
-from slotstream.cli.display import Display
-from slotstream.cli.patience import Patience
-from slotstream.cli.target import Target
+from slotstream.cli.target import Patience, Target
+from slotstream.cli.terminal import Display
 from slotstream.cli.transcripts import Writer
 from slotstream.client.blocking import Client
 from slotstream.client.options import Encoding, TranscribeOptions

@@ -87,7 +87,7 @@ def serve(
     Each option is also a variable and a key of the config file: --http-port is
     SLOTSTREAM_HTTP_PORT and http_port. A flag beats a variable, which beats the file.
     """
-    from slotstream.launcher.logs import log_to_stderr
+    from slotstream.launcher.workers import log_to_stderr
 
     settings = load_settings(config, **{name: flags[name] for name in flags if flags[name] != []})
     log_to_stderr()
@@ -104,10 +104,10 @@ def serve(
 
 def status(ray_address: RayAddress = "auto") -> None:
     """Show the detached service. Exits with 1 unless it serves every model."""
-    from slotstream.launcher.ray_session import joined_cluster
+    from slotstream.launcher.executors.ray.session import joined_cluster
 
     with joined_cluster(ray_address, _NAMESPACE):
-        from slotstream.launcher import detached
+        from slotstream.launcher.executors.ray import detached
 
         found = detached.status()
     rows = [(part.name, part.state, part.host, part.restarts, part.detail) for part in found.parts]
@@ -119,28 +119,28 @@ def status(ray_address: RayAddress = "auto") -> None:
 
 def stop(ray_address: RayAddress = "auto") -> None:
     """Let the detached service finish its requests, and remove it. Ray keeps running."""
-    from slotstream.launcher.ray_session import joined_cluster
+    from slotstream.launcher.executors.ray.session import joined_cluster
 
     with joined_cluster(ray_address, _NAMESPACE):
-        from slotstream.launcher import detached
+        from slotstream.launcher.executors.ray import detached
 
         detached.stop()
     say("Slotstream has stopped")
 
 
 def _serve_detached(settings: Settings) -> None:
-    from slotstream.launcher.ray_session import joined_cluster
+    from slotstream.launcher.executors.ray.session import joined_cluster
 
     if settings.ray_address is None:
         raise StartupError("--detach needs a running Ray cluster: add --ray-address auto")
     with joined_cluster(settings.ray_address, _NAMESPACE):
-        from slotstream.launcher import detached
+        from slotstream.launcher.executors.ray import detached
 
         _announce(*detached.start(settings))
 
 
 def _serve_until_signalled(settings: Settings) -> None:
-    from slotstream.launcher.foreground import running_service
+    from slotstream.launcher.service import running_service
 
     def drain(*_: object) -> None:
         _on_signal(lambda number, _: os._exit(128 + number))

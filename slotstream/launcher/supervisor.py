@@ -1,124 +1,260 @@
-"""The supervisor of a detached service. Ray restarts it, and it adopts the actors that live."""
+"""Keeps a plan's replicas running, and tells the gateways where they are."""
 
 import asyncio
+import contextlib
+import itertools
 import logging
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NoReturn, Protocol
 
-import ray
-
-from model_runtime.config import StartupError
-from slotstream.gateway.cluster.directory import ReplicaRecord, open_directory
-from slotstream.launcher.actors import Failed, LoggingActor
-from slotstream.launcher.gateways import SupervisedGateway
-from slotstream.launcher.logs import log_to_stderr
-from slotstream.launcher.plan import Plan
-from slotstream.launcher.supervision import Replicas, Supervised, report_failures, wait_started
-from slotstream.launcher.watch import first_of
-from slotstream.settings import Settings
+from model_runtime.config import ReplicaConfig, StartupError
+from slotstream.gateway.cluster.directory import ReplicaRecord
+from slotstream.launcher.executors.ray.executor import (
+    Actor,
+    ActorLost,
+    Placement,
+    first_of,
+    pause_after,
+    running_actor,
+)
+from slotstream.launcher.plan import Plan, PlannedReplica
+from slotstream.launcher.workers import CacheDaemon, Decoder, Encoder, Failed, ServiceActor
+from slotstream_protos.internal.cache_pb2_grpc import CacheStub
+from slotstream_protos.internal.decoder_pb2_grpc import DecoderStub
+from slotstream_protos.internal.encoder_pb2_grpc import EncoderStub
+from slotstream_protos.transport import open_channel, token_metadata
+from slotstream_protos.v1.admin_pb2 import GetStatsRequest
 
 logger = logging.getLogger(__name__)
 
-_ADOPTION_SECONDS = 5
+Role = type[ServiceActor]
+
+_STUBS: dict[Role, Any] = {CacheDaemon: CacheStub, Encoder: EncoderStub, Decoder: DecoderStub}
+# Long enough to download and compile a large model.
+_MAX_START_SECONDS = 3600
 
 
-@dataclass(frozen=True)
-class PartStatus:
-    name: str
-    # "ready", "starting", "waiting" (for a node) or "failing".
-    state: str
-    host: str
-    restarts: int
-    detail: str
+class SupervisedReplica:
+    """A writer that is lost is replaced by itself. A lost daemon takes its writers with it."""
 
+    def __init__(
+        self,
+        planned: PlannedReplica,
+        placement: Placement,
+        token: str,
+        hang_seconds: float,
+        changed: asyncio.Event,
+    ) -> None:
+        self.planned = planned
+        self.host: str | None = None
+        self.waiting = False  # for Ray to place its bundle
+        self.failure: str | None = None  # why a start failed, until the replica is ready
+        self.restarts = 0
+        self._placement = placement
+        self._token = token
+        self._hang_seconds = hang_seconds
+        self._changed = changed
+        self._addresses: dict[Role, str] = {}  # of the services that are warm
+        self._daemon_address: asyncio.Future[str] = asyncio.Future()
+        self._failed_starts = 0
 
-@dataclass(frozen=True)
-class Status:
-    serving: bool
-    parts: list[PartStatus]
-    # Holds the lines of every actor.
-    log_file: str
+    @property
+    def ready(self) -> bool:
+        return len(self._addresses) == len(_STUBS)
 
+    def starting(self) -> list[str]:
+        """The roles that are not warm yet."""
+        return [role.role for role in _STUBS if role not in self._addresses]
 
-class Supervisor(LoggingActor):
-    def __init__(self, settings: Settings, plan: Plan, token: str) -> None:
-        log_to_stderr()  # Which Ray saves in a file.
-        super().__init__()
-        self._settings = settings
-        self._replicas = Replicas(plan, token, settings.hang_seconds, detached=True)
-        self._redis = open_directory(settings.redis_url, token) if settings.redis_url else None
-        self._gateways: list[SupervisedGateway] = []
-        for index in range(settings.gateways):
-            name = f"gateway-{index}"
-            self._gateways.append(SupervisedGateway(name, settings, token, self._gateways))
-        # The first gateway is on the head with us, whose address clients know.
-        self._gateways[0].node = ray.get_runtime_context().get_node_id()
-        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
-        self._warm = asyncio.Event()
-        self._stopping = asyncio.Event()
-        self._task = asyncio.ensure_future(self._run())
+    def record(self) -> ReplicaRecord:
+        return ReplicaRecord(
+            replica=self.planned.name,
+            model=self.planned.config.name,
+            cache_address=self._addresses.get(CacheDaemon, ""),
+            encoder_address=self._addresses.get(Encoder, ""),
+            decoder_address=self._addresses.get(Decoder, ""),
+            ready=self.ready,
+            restarts=self.restarts,
+        )
 
-    async def wait_warm(self) -> tuple[str, str] | Failed:
-        """Gives the first gateway's addresses, once it serves every model."""
-        try:
-            await asyncio.gather(wait_started(self._gateways), self._replicas.wait_warm())
-        except StartupError as error:
-            return Failed(str(error))
-        await asyncio.gather(*(gateway.call("wait_ready") for gateway in self._gateways))
-        self._warm.set()
-        return self._gateways[0].addresses or Failed("the gateway died as the service started")
-
-    async def status(self) -> Status:
-        parts = []
-        for gateway in self._gateways:
-            listening = "gRPC on {}, HTTP on {}".format(*gateway.addresses or ("", ""))
-            parts.append(_status(gateway.name, gateway, listening if gateway.ready else ""))
-        for replica in self._replicas.all:
-            parts.append(_status(replica.planned.name, replica, replica.planned.config.source))
-        serving = self._replicas.serving and any(gateway.ready for gateway in self._gateways)
-        return Status(serving, parts, ray._private.worker.global_worker.get_err_file_path())
-
-    async def stop(self) -> None:
-        """Lets the running requests finish, and then ends every other actor."""
-        seconds = self._settings.drain_timeout + self._settings.hang_seconds
-        await asyncio.gather(*(each.call("drain", seconds=seconds) for each in self._gateways))
-        self._stopping.set()
-        await self._task
-
-    async def _run(self) -> None:
-        try:
-            await asyncio.gather(*(gateway.adopt() for gateway in self._gateways))
+    async def run(self) -> NoReturn:
+        while True:
+            host, config = await self._wait_for_room()
+            self._daemon_address = asyncio.Future()
             await first_of(
-                self._stopping.wait(),
-                self._replicas.run(),
-                *(gateway.run() for gateway in self._gateways),
-                self._keep_published(),
-                self._report_failures(),
+                self._live(CacheDaemon, config, host),
+                self._keep_writer(Encoder, config, host),
+                self._keep_writer(Decoder, config, host),
+                self._until_moved(host),
             )
-        except Exception:
-            logger.exception("The supervisor failed, and Ray will restart it")
-            os._exit(1)
+            await asyncio.sleep(pause_after(self._failed_starts))
 
-    async def _report_failures(self) -> None:
-        if not self._restarted:
-            await self._warm.wait()  # Until then, a failure is the error of `serve`.
-        await report_failures([*self._gateways, *self._replicas.all])
+    async def _wait_for_room(self) -> tuple[str, ReplicaConfig]:
+        while (place := await self._placement.locate(self.planned)) is None:
+            if not self.waiting:
+                device = "GPU" if self.planned.config.device == "cuda" else "CPU"
+                logger.warning("%s waits for a node with a free %s", self.planned.name, device)
+            self.host, self.waiting = None, True
+            await asyncio.sleep(1)
+        self.host, self.waiting = place[0], False
+        return place
 
-    async def _keep_published(self) -> None:
-        if self._restarted:
-            # To publish a living replica as not ready would make gateways give up its windows.
-            await asyncio.sleep(_ADOPTION_SECONDS)
-        await self._replicas.keep_published(self._publish)
+    async def _until_moved(self, host: str) -> None:
+        """Ray may notice a lost node later than we do, when we are already starting there again."""
+        while True:
+            await asyncio.sleep(2)
+            if not self.ready:
+                place = await self._placement.locate(self.planned)
+                if place is None or place[0] != host:
+                    return
 
-    async def _publish(self, records: Sequence[ReplicaRecord]) -> None:
-        if self._redis is not None:
-            await self._redis.publish(records)
-        else:
-            await self._gateways[0].call("publish", records, seconds=2)
+    async def _keep_writer(self, role: Role, config: ReplicaConfig, host: str) -> NoReturn:
+        while True:
+            await self._live(role, config, host)
+            await asyncio.sleep(pause_after(self._failed_starts))
+
+    async def _live(self, role: Role, config: ReplicaConfig, host: str) -> None:
+        """Runs one actor until it is lost."""
+        name = f"{self.planned.name}/{role.__name__}"
+        title = f"the {role.role} of {self.planned.name}"
+        options = self._placement.actor_options(self.planned, config)
+        async with running_actor(role, name, title, options) as actor:
+            try:
+                address = await self._start(role, actor, config, host)
+            except ActorLost as lost:
+                self.failure = str(lost)
+                self._failed_starts += 1
+                self._changed.set()
+                return
+            try:
+                self._note_started(role, address)
+                await first_of(self._until_broken(actor), self._until_hung(role, actor, address))
+            except ActorLost as lost:
+                logger.warning("Replacing an actor: %s", lost)
+            finally:
+                del self._addresses[role]
+                self.restarts += 1
+                self._changed.set()
+
+    async def _start(self, role: Role, actor: Actor, config: ReplicaConfig, host: str) -> str:
+        arguments = [config, host, self._token]
+        try:
+            async with asyncio.timeout(_MAX_START_SECONDS):
+                if role is not CacheDaemon:
+                    await actor.call("load")
+                    arguments.append(await asyncio.shield(self._daemon_address))
+                result = await actor.call("start", self.restarts, *arguments)
+        except TimeoutError:
+            raise ActorLost(f"{actor.title} did not start in {_MAX_START_SECONDS} s") from None
+        if isinstance(result, Failed):
+            raise ActorLost(result.cause)
+        self.restarts = max(self.restarts, result.restarts)
+        return str(result.address)
+
+    def _note_started(self, role: Role, address: str) -> None:
+        self._addresses[role] = address
+        if role is CacheDaemon:
+            self._daemon_address.set_result(address)
+        if self.ready:
+            self.failure, self._failed_starts = None, 0
+            logger.info("%s is warm", self.planned.name)
+            self._changed.set()
+
+    async def _until_broken(self, actor: Actor) -> NoReturn:
+        raise ActorLost(f"{actor.title} is broken: {await actor.call('broken')}")
+
+    async def _until_hung(self, role: Role, actor: Actor, address: str) -> None:
+        async with open_channel(address) as channel:
+            stub = _STUBS[role](channel)
+
+            async def probe() -> None:
+                stats = await stub.GetStats(GetStatsRequest(), metadata=token_metadata(self._token))
+                busy = 0 if role is CacheDaemon else stats.current_seconds
+                if busy > self.planned.config.work_seconds:
+                    raise ActorLost(f"{actor.title} has been stuck on one job for {busy:.0f} s")
+
+            await actor.probe_until_hung(probe, self._hang_seconds)
 
 
-def _status(name: str, part: Supervised, detail: str) -> PartStatus:
-    states = {"ready": part.ready, "waiting": part.waiting, "failing": part.failure}
-    state = next((state for state, holds in states.items() if holds), "starting")
-    return PartStatus(name, state, part.host or "", part.restarts, part.failure or detail)
+Publish = Callable[[Sequence[ReplicaRecord]], Awaitable[None]]
+
+# Also how soon an emptied Redis knows the replicas again.
+_PUBLISH_SECONDS = 1.0
+_PROGRESS_SECONDS = 10
+
+
+class Supervised(Protocol):
+    """A replica, or a gateway that runs as an actor."""
+
+    host: str | None
+    restarts: int
+    waiting: bool  # for a node that has room
+    failure: str | None  # why a start failed, until it is ready
+
+    @property
+    def ready(self) -> bool: ...
+
+
+class Replicas:
+    def __init__(self, plan: Plan, token: str, hang_seconds: float, *, detached: bool) -> None:
+        placement = Placement(plan, detached=detached)
+        self._changed = asyncio.Event()
+        self.all = [
+            SupervisedReplica(planned, placement, token, hang_seconds, self._changed)
+            for planned in plan.replicas
+        ]
+
+    @property
+    def serving(self) -> bool:
+        """Whether every model has a ready replica."""
+        served = {replica.planned.config.name for replica in self.all if replica.ready}
+        return all(replica.planned.config.name in served for replica in self.all)
+
+    async def run(self) -> None:
+        """Runs until it is cancelled, and then ends every actor."""
+        await first_of(*(replica.run() for replica in self.all))
+
+    async def keep_published(self, publish: Publish) -> NoReturn:
+        while True:
+            self._changed.clear()
+            await publish([replica.record() for replica in self.all])
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _PUBLISH_SECONDS)
+
+    async def wait_warm(self) -> None:
+        """Returns once each model is served, and every replica that has room is ready."""
+        await first_of(self._until_warm(), self._report_progress())
+
+    async def _until_warm(self) -> None:
+        await wait_started(self.all)
+        while not self.serving:
+            await asyncio.sleep(0.1)
+            await wait_started(self.all)
+
+    async def _report_progress(self) -> None:
+        for seconds in itertools.count(0, _PROGRESS_SECONDS):
+            for replica in self.all:
+                if not replica.ready and not replica.waiting:
+                    roles = ", ".join(replica.starting())
+                    logger.info("Warming up %s: %s (%d s)", replica.planned.name, roles, seconds)
+            await asyncio.sleep(_PROGRESS_SECONDS)
+
+
+async def wait_started(parts: Sequence[Supervised]) -> None:
+    """Waits for those that have room. Raises `StartupError` as soon as one fails to start."""
+    while not all(part.ready or part.waiting for part in parts):
+        for part in parts:
+            if part.failure:
+                raise StartupError(part.failure)
+        await asyncio.sleep(0.05)
+
+
+async def report_failures(parts: Sequence[Supervised]) -> NoReturn:
+    """Once the service is up, a start that fails is tried again, and only logged."""
+    reported: set[str] = set()
+    while True:
+        failures = {part.failure for part in parts if part.failure}
+        for failure in failures - reported:
+            logger.error("A start failed, and will be tried again: %s", failure)
+        reported = failures
+        await asyncio.sleep(1)

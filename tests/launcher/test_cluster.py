@@ -9,7 +9,7 @@ import pytest
 import redis
 
 from slotstream import Client, SlotstreamError
-from slotstream.launcher.ray_session import confine_to_loopback
+from slotstream.launcher.executors.ray.session import confine_to_loopback
 from tests.support.processes import (
     TINY,
     assert_sound,

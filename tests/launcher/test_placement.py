@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from slotstream.launcher import preflight
-from slotstream.launcher.ray_session import private_ray
+from slotstream.launcher.executors.ray.session import private_ray
 from slotstream.settings import load_settings
 
 pytestmark = pytest.mark.cuda_check
@@ -19,9 +19,8 @@ GPUS = 2
 
 async def place():
     """For each replica, its memory share and the devices that each of its actors may see."""
-    from slotstream.launcher.actors import CacheDaemon, Decoder, Encoder
-    from slotstream.launcher.placement import Placement
-    from slotstream.launcher.watch import running_actor
+    from slotstream.launcher.executors.ray.executor import Placement, running_actor
+    from slotstream.launcher.workers import CacheDaemon, Decoder, Encoder
 
     models = [{"source": "whisper", "replicas": GPUS + 1}, {"source": "blip"}]
     settings = preflight.settle(load_settings(models=models, ray_address="auto"), GPUS)

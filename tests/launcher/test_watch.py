@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 
-from slotstream.launcher.ray_session import private_ray
+from slotstream.launcher.executors.ray.session import private_ray
 
 NAME = "replica/Encoder"
 
@@ -15,8 +15,8 @@ NAME = "replica/Encoder"
 async def break_off_lives():
     from ray.util import list_named_actors
 
-    from slotstream.launcher.actors import Encoder
-    from slotstream.launcher.watch import running_actor
+    from slotstream.launcher.executors.ray.executor import running_actor
+    from slotstream.launcher.workers import Encoder
 
     def life():
         return running_actor(Encoder, NAME, "the encoder", {"num_cpus": 0})

@@ -12,9 +12,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from model_runtime.config import StartupError
 from slotstream.gateway.cluster.directory import ReplicaRecord
-from slotstream.launcher.actors import Failed, LoggingActor
-from slotstream.launcher.placement import NORMAL_PRIORITY
-from slotstream.launcher.watch import Actor, ActorLost, first_of, pause_after, running_actor
+from slotstream.launcher.executors.ray.executor import (
+    NORMAL_PRIORITY,
+    Actor,
+    ActorLost,
+    first_of,
+    pause_after,
+    running_actor,
+)
+from slotstream.launcher.workers import Failed, LoggingActor
 from slotstream.settings import Settings
 
 if TYPE_CHECKING:

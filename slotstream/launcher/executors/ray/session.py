@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from model_runtime.config import StartupError
-from slotstream.launcher import janitor
+from slotstream.launcher.executors import janitor
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",

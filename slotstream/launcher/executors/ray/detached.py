@@ -1,0 +1,218 @@
+"""The service that stays on a cluster: its supervisor, and how it is started and stopped."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util import get_placement_group, list_named_actors, remove_placement_group
+
+from model_runtime.config import StartupError
+from slotstream.gateway.cluster.directory import ReplicaRecord, open_directory
+from slotstream.launcher import preflight
+from slotstream.launcher.executors.ray.executor import (
+    BUNDLE_PREFIX,
+    NORMAL_PRIORITY,
+    Actor,
+    ActorLost,
+    first_of,
+)
+from slotstream.launcher.executors.ray.gateways import SupervisedGateway
+from slotstream.launcher.executors.ray.session import cluster_gpus
+from slotstream.launcher.plan import Plan
+from slotstream.launcher.supervisor import Replicas, Supervised, report_failures, wait_started
+from slotstream.launcher.workers import Failed, LoggingActor, log_to_stderr
+from slotstream.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_ADOPTION_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class PartStatus:
+    name: str
+    # "ready", "starting", "waiting" (for a node) or "failing".
+    state: str
+    host: str
+    restarts: int
+    detail: str
+
+
+@dataclass(frozen=True)
+class Status:
+    serving: bool
+    parts: list[PartStatus]
+    # Holds the lines of every actor.
+    log_file: str
+
+
+class Supervisor(LoggingActor):
+    def __init__(self, settings: Settings, plan: Plan, token: str) -> None:
+        log_to_stderr()  # Which Ray saves in a file.
+        super().__init__()
+        self._settings = settings
+        self._replicas = Replicas(plan, token, settings.hang_seconds, detached=True)
+        self._redis = open_directory(settings.redis_url, token) if settings.redis_url else None
+        self._gateways: list[SupervisedGateway] = []
+        for index in range(settings.gateways):
+            name = f"gateway-{index}"
+            self._gateways.append(SupervisedGateway(name, settings, token, self._gateways))
+        # The first gateway is on the head with us, whose address clients know.
+        self._gateways[0].node = ray.get_runtime_context().get_node_id()
+        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        self._warm = asyncio.Event()
+        self._stopping = asyncio.Event()
+        self._task = asyncio.ensure_future(self._run())
+
+    async def wait_warm(self) -> tuple[str, str] | Failed:
+        """Gives the first gateway's addresses, once it serves every model."""
+        try:
+            await asyncio.gather(wait_started(self._gateways), self._replicas.wait_warm())
+        except StartupError as error:
+            return Failed(str(error))
+        await asyncio.gather(*(gateway.call("wait_ready") for gateway in self._gateways))
+        self._warm.set()
+        return self._gateways[0].addresses or Failed("the gateway died as the service started")
+
+    async def status(self) -> Status:
+        parts = []
+        for gateway in self._gateways:
+            listening = "gRPC on {}, HTTP on {}".format(*gateway.addresses or ("", ""))
+            parts.append(_status(gateway.name, gateway, listening if gateway.ready else ""))
+        for replica in self._replicas.all:
+            parts.append(_status(replica.planned.name, replica, replica.planned.config.source))
+        serving = self._replicas.serving and any(gateway.ready for gateway in self._gateways)
+        return Status(serving, parts, ray._private.worker.global_worker.get_err_file_path())
+
+    async def stop(self) -> None:
+        """Lets the running requests finish, and then ends every other actor."""
+        seconds = self._settings.drain_timeout + self._settings.hang_seconds
+        await asyncio.gather(*(each.call("drain", seconds=seconds) for each in self._gateways))
+        self._stopping.set()
+        await self._task
+
+    async def _run(self) -> None:
+        try:
+            await asyncio.gather(*(gateway.adopt() for gateway in self._gateways))
+            await first_of(
+                self._stopping.wait(),
+                self._replicas.run(),
+                *(gateway.run() for gateway in self._gateways),
+                self._keep_published(),
+                self._report_failures(),
+            )
+        except Exception:
+            logger.exception("The supervisor failed, and Ray will restart it")
+            os._exit(1)
+
+    async def _report_failures(self) -> None:
+        if not self._restarted:
+            await self._warm.wait()  # Until then, a failure is the error of `serve`.
+        await report_failures([*self._gateways, *self._replicas.all])
+
+    async def _keep_published(self) -> None:
+        if self._restarted:
+            # To publish a living replica as not ready would make gateways give up its windows.
+            await asyncio.sleep(_ADOPTION_SECONDS)
+        await self._replicas.keep_published(self._publish)
+
+    async def _publish(self, records: Sequence[ReplicaRecord]) -> None:
+        if self._redis is not None:
+            await self._redis.publish(records)
+        else:
+            await self._gateways[0].call("publish", records, seconds=2)
+
+
+def _status(name: str, part: Supervised, detail: str) -> PartStatus:
+    states = {"ready": part.ready, "waiting": part.waiting, "failing": part.failure}
+    state = next((state for state, holds in states.items() if holds), "starting")
+    return PartStatus(name, state, part.host or "", part.restarts, part.failure or detail)
+
+
+_SUPERVISOR = "supervisor"
+# The one node that a cluster cannot lose, and that is never scaled away.
+_ON_THE_HEAD = {"node:__internal_head__": 0.001}
+_ANSWER_SECONDS = 20
+_NOT_RUNNING = "no detached Slotstream runs on this cluster"
+
+
+def start(settings: Settings) -> tuple[str, str]:
+    """Gives the gRPC and HTTP addresses once warm. A start that fails leaves nothing behind."""
+    if list_named_actors():
+        raise StartupError("Slotstream already runs on this cluster; `slotstream stop` ends it")
+    preflight.check_surroundings(settings)
+    settings, plan = preflight.plan_for_cluster(settings, *cluster_gpus())
+    supervisor = ray.remote(Supervisor).options(
+        name=_SUPERVISOR,
+        lifetime="detached",
+        max_restarts=-1,
+        num_cpus=0,
+        resources=_ON_THE_HEAD,
+        runtime_env={"env_vars": NORMAL_PRIORITY},
+    )
+    handle = supervisor.remote(settings, plan, secrets.token_urlsafe(32))
+    try:
+        return asyncio.run(_wait_warm(Actor(handle, "the supervisor")))
+    except BaseException:
+        _remove_everything()
+        raise
+
+
+def status() -> Status:
+    supervisor = _find_supervisor()
+    try:
+        found: Status = ray.get(supervisor.status.remote(), timeout=_ANSWER_SECONDS)
+    except RayError as error:
+        raise StartupError("the supervisor does not answer; it may be restarting") from error
+    return found
+
+
+def stop() -> None:
+    """Drains the service if its supervisor answers, and in any case removes all of it."""
+    if not list_named_actors():
+        raise StartupError(_NOT_RUNNING)
+    try:
+        with contextlib.suppress(StartupError, RayError):
+            status()
+            ray.get(_find_supervisor().stop.remote())
+    finally:
+        _remove_everything()
+
+
+async def _wait_warm(supervisor: Actor) -> tuple[str, str]:
+    relay = asyncio.create_task(supervisor.relay_log())
+    try:
+        result: tuple[str, str] | Failed = await supervisor.call("wait_warm")
+    except ActorLost as lost:
+        raise StartupError(str(lost)) from lost
+    finally:
+        relay.cancel()
+    if isinstance(result, Failed):
+        raise StartupError(result.cause)
+    return result
+
+
+def _find_supervisor() -> Any:
+    try:
+        return ray.get_actor(_SUPERVISOR)
+    except ValueError:
+        raise StartupError(_NOT_RUNNING) from None
+
+
+def _remove_everything() -> None:
+    # The supervisor goes first, or it would replace the others.
+    while names := sorted(list_named_actors(), key=lambda name: name != _SUPERVISOR):
+        for name in names:
+            with contextlib.suppress(ValueError):
+                ray.kill(ray.get_actor(name))
+    for group in ray.util.placement_group_table().values():
+        if group["name"].startswith(BUNDLE_PREFIX):
+            with contextlib.suppress(ValueError):  # It is gone, or of another namespace.
+                remove_placement_group(get_placement_group(group["name"]))
