@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from typer import Option
 
 from slotstream.cli import flags
-from slotstream.cli.flags import Format
+from slotstream.cli.flags import OutputFormat
 from slotstream.cli.terminal import json_line, print_table, printable, say, write
 from slotstream.client.blocking import Client
 from slotstream.client.connection import DEFAULT_ADDRESS
@@ -23,7 +23,7 @@ _TIMEOUT_SECONDS = 30
 slots = typer.Typer(help="Show and free the cache's slots.")
 
 
-_FormatFlag = Annotated[Format, Option("--format", help="json prints one object a line.")]
+_FormatFlag = Annotated[OutputFormat, Option("--format", help="json prints one object a line.")]
 _ModelFlag = Annotated[str | None, Option(metavar="NAME", help="Only this model.")]
 
 
@@ -32,7 +32,7 @@ def list_slots(
     server: flags.Server = DEFAULT_ADDRESS,
     model: _ModelFlag = None,
     cached: Annotated[bool, Option("--cached", help="Also list slots kept for reuse.")] = False,
-    format: _FormatFlag = Format.TEXT,
+    format: _FormatFlag = OutputFormat.TEXT,
     api_key: flags.AdminKey = None,
     tls: flags.Tls = False,
     tls_ca: flags.TlsCa = None,
@@ -40,7 +40,7 @@ def list_slots(
     """List the slots that requests hold."""
     with _connect(server, api_key, tls_ca or tls) as client:
         held = client.list_slots(model=model, include_cached=cached)
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         _write_json(held)
     elif held:
         _print_slots(held)
@@ -59,7 +59,7 @@ def evict(
     idle: Annotated[bool, Option("--idle", help="Only cached slots. No request ends.")] = False,
     everything: Annotated[bool, Option("--all", help="Every request and slot.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Report, and change nothing.")] = False,
-    format: _FormatFlag = Format.TEXT,
+    format: _FormatFlag = OutputFormat.TEXT,
     api_key: flags.AdminKey = None,
     tls: flags.Tls = False,
     tls_ca: flags.TlsCa = None,
@@ -76,7 +76,7 @@ def evict(
             all=everything,
             dry_run=dry_run,
         )
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         _write_json([evicted])
         return
     if evicted.slots:
@@ -92,7 +92,7 @@ def evict(
 def requests(
     server: flags.Server = DEFAULT_ADDRESS,
     model: _ModelFlag = None,
-    format: _FormatFlag = Format.TEXT,
+    format: _FormatFlag = OutputFormat.TEXT,
     api_key: flags.AdminKey = None,
     tls: flags.Tls = False,
     tls_ca: flags.TlsCa = None,
@@ -100,7 +100,7 @@ def requests(
     """List a server's running requests."""
     with _connect(server, api_key, tls_ca or tls) as client:
         running = client.list_requests(model=model)
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         _write_json(running)
     elif running:
         print_table(
@@ -120,7 +120,7 @@ def requests(
 
 def models(
     server: flags.Server = DEFAULT_ADDRESS,
-    format: _FormatFlag = Format.TEXT,
+    format: _FormatFlag = OutputFormat.TEXT,
     api_key: flags.ApiKey = None,
     tls: flags.Tls = False,
     tls_ca: flags.TlsCa = None,
@@ -128,7 +128,7 @@ def models(
     """List a server's models."""
     with _connect(server, api_key, tls_ca or tls) as client:
         served = client.list_models()
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         _write_json(served)
         return
     print_table(
@@ -147,7 +147,7 @@ def models(
 
 def stats(
     server: flags.Server = DEFAULT_ADDRESS,
-    format: _FormatFlag = Format.TEXT,
+    format: _FormatFlag = OutputFormat.TEXT,
     api_key: flags.AdminKey = None,
     tls: flags.Tls = False,
     tls_ca: flags.TlsCa = None,
@@ -155,7 +155,7 @@ def stats(
     """Show a server's load and counters."""
     with _connect(server, api_key, tls_ca or tls) as client:
         counters = client.stats()
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         _write_json([counters])
         return
     print_table(

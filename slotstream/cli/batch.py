@@ -12,7 +12,7 @@ import grpc
 import typer
 
 from slotstream.cli import files
-from slotstream.cli.target import Patience, Target
+from slotstream.cli.target import RetryPolicy, Target
 from slotstream.cli.terminal import FAILED, Display, describe, printable, say
 from slotstream.client.asynchronous import AsyncClient
 from slotstream.client.results import Collector, Done, Event, Segment, Started
@@ -24,7 +24,7 @@ _TRIES_ONCE_STARTED = 3
 
 
 @dataclass(frozen=True)
-class Work:
+class FileTask:
     """What a command does with each file."""
 
     stream: Callable[[AsyncClient, Media], AsyncGenerator[Event, None]]
@@ -38,14 +38,14 @@ class Work:
 
 
 @dataclass(frozen=True)
-class _Job:
+class _FileJob:
     path: Path
     output: Path | None
     labelled: bool
 
 
 def run(
-    work: Work,
+    work: FileTask,
     names: Sequence[str],
     target: Target,
     *,
@@ -75,7 +75,7 @@ def run(
             if skip_existing and output and output.is_file():
                 existing += 1
             else:
-                jobs.append(_Job(path, output, several and work.format == "text"))
+                jobs.append(_FileJob(path, output, several and work.format == "text"))
         except OSError as error:
             errors.append(error)
     for problem in errors:
@@ -88,7 +88,7 @@ def run(
         if output_dir:
             output_dir.mkdir(parents=True, exist_ok=True)
         with target.open(AsyncClient) as client, Display(len(jobs)) as display:
-            runner = _Runner(work, client, display, Patience(target.wait, display.say))
+            runner = _BatchRunner(work, client, display, RetryPolicy(target.wait, display.say))
             failed = asyncio.run(runner.run(jobs, concurrency))
     if several or output_dir:
         say(f"{len(jobs) - failed} done, {existing} skipped, {failed + len(errors)} failed")
@@ -110,19 +110,19 @@ def _is_the_files_fault(error: SlotstreamError, starts: int) -> bool:
     return starts > 0
 
 
-class _Runner:
+class _BatchRunner:
     def __init__(
-        self, work: Work, client: AsyncClient, display: Display, patience: Patience
+        self, work: FileTask, client: AsyncClient, display: Display, retries: RetryPolicy
     ) -> None:
         self._work = work
         self._client = client
         self._display = display
-        self._patience = patience
+        self._retries = retries
         self._failed = 0
         self._printed = 0
         self._unprinted: dict[int, str] = {}
 
-    async def run(self, jobs: Sequence[_Job], concurrency: int) -> int:
+    async def run(self, jobs: Sequence[_FileJob], concurrency: int) -> int:
         """Returns how many files failed."""
         queue = enumerate(jobs)
         try:
@@ -135,7 +135,7 @@ class _Runner:
             raise errors.exceptions[0] from None
         return self._failed
 
-    async def _take_jobs(self, queue: Iterator[tuple[int, _Job]]) -> None:
+    async def _take_jobs(self, queue: Iterator[tuple[int, _FileJob]]) -> None:
         for index, job in queue:
             self._unprinted[index] = await self._finish(job)
             self._display.advance()
@@ -145,7 +145,7 @@ class _Runner:
                     self._display.write(result)
                 self._printed += 1
 
-    async def _finish(self, job: _Job) -> str:
+    async def _finish(self, job: _FileJob) -> str:
         """Returns what belongs on standard output."""
         try:
             result = self._work.render(str(job.path), await self._request(job.path))
@@ -185,11 +185,11 @@ class _Runner:
                     raise _BadFile(error) from None
                 if not repeatable:
                     raise
-                await asyncio.sleep(self._patience.delay(error))
+                await asyncio.sleep(self._retries.delay(error))
 
     def _notice(self, path: Path, event: Event) -> None:
         if isinstance(event, Segment | Done):
-            self._patience.progressed()
+            self._retries.progressed()
         if isinstance(event, Done):
             for warning in event.warnings:
                 self._display.say(f"warning: {path}: {warning}")

@@ -10,7 +10,7 @@ from typer import Argument, BadParameter, Option
 
 from slotstream.cli import flags
 from slotstream.cli.files import IMAGES, find
-from slotstream.cli.flags import Format
+from slotstream.cli.flags import OutputFormat
 from slotstream.cli.load import Load, Reply, percentile, read_reply, run_load
 from slotstream.cli.terminal import json_line, say, write
 from slotstream.client.asynchronous import AsyncClient
@@ -19,7 +19,7 @@ from slotstream.errors import SlotstreamError
 
 
 @dataclass(frozen=True)
-class _Summary:
+class _BenchSummary:
     requests: int
     concurrency: int
     seconds: float
@@ -47,7 +47,7 @@ def bench(
     language: Annotated[
         str | None, Option(metavar="CODE", help="Of the recordings. Default: detected.")
     ] = None,
-    format: Annotated[Format, Option(help="json prints one object.")] = Format.TEXT,
+    format: Annotated[OutputFormat, Option(help="json prints one object.")] = OutputFormat.TEXT,
     api_key: flags.ApiKey = None,
     tls: flags.Tls = False,
     tls_ca: flags.TlsCa = None,
@@ -63,7 +63,7 @@ def bench(
     if images and language:
         raise BadParameter("--language is for recordings")
 
-    async def measure() -> _Summary:
+    async def measure() -> _BenchSummary:
         async with AsyncClient(server, api_key=api_key, tls=tls_ca or tls) as client:
 
             async def send(path: Path) -> Reply:
@@ -82,7 +82,7 @@ def bench(
         return _summarise(load, concurrency, reused)
 
     summary = asyncio.run(measure())
-    write(json_line(asdict(summary)) if format is Format.JSON else _describe(summary))
+    write(json_line(asdict(summary)) if format is OutputFormat.JSON else _describe(summary))
     if summary.reused_windows or (summary.reused_windows is None and repeat > 1):
         say(
             "warning: media that the server has cached skips the encoder, which flatters these"
@@ -99,10 +99,10 @@ async def _reuse_hits(client: AsyncClient) -> int | None:
         return None
 
 
-def _summarise(load: Load, concurrency: int, reused_windows: int | None) -> _Summary:
+def _summarise(load: Load, concurrency: int, reused_windows: int | None) -> _BenchSummary:
     requests = len(load.timings)
     audio_seconds = sum(each.reply.audio_seconds for each in load.timings)
-    return _Summary(
+    return _BenchSummary(
         requests,
         min(concurrency, requests),
         load.seconds,
@@ -118,7 +118,7 @@ def _median_and_p95(values: Sequence[float]) -> tuple[float, float]:
     return percentile(values, 50), percentile(values, 95)
 
 
-def _describe(summary: _Summary) -> str:
+def _describe(summary: _BenchSummary) -> str:
     audio = summary.audio_seconds_per_second
     speed = f", {audio:.1f} s of audio/s" if audio else ""
     return (

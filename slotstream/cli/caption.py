@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from slotstream.cli import batch, files, flags
-from slotstream.cli.flags import Format
+from slotstream.cli.flags import OutputFormat
 from slotstream.cli.target import Target
 from slotstream.cli.terminal import json_line, printable
 from slotstream.client.options import CaptionOptions
@@ -24,7 +24,9 @@ def caption(
         list[str] | None,
         Option(metavar="TEXT", help="A beginning to continue. Repeat it for several captions."),
     ] = None,
-    format: Annotated[Format, Option(help="json prints one object a line.")] = Format.TEXT,
+    format: Annotated[
+        OutputFormat, Option(help="json prints one object a line.")
+    ] = OutputFormat.TEXT,
     output_dir: flags.OutputDir = None,
     skip_existing: flags.SkipExisting = False,
     concurrency: flags.Concurrency = 8,
@@ -53,7 +55,7 @@ def caption(
         repetition_penalty=repetition_penalty,
         suppress_words=suppress_words,
     )
-    work = batch.Work(
+    work = batch.FileTask(
         stream=lambda client, image: client.caption_stream(image, **options),
         render=partial(_render, format),
         format=format,
@@ -69,10 +71,10 @@ def caption(
     )
 
 
-def _render(format: Format, file: str, events: Collector) -> str:
+def _render(format: OutputFormat, file: str, events: Collector) -> str:
     result = events.caption()
     captions = [segment.text for segment in result.captions]
-    if format is Format.TEXT:
+    if format is OutputFormat.TEXT:
         return "".join(f"{printable(text)}\n" for text in captions)
     return json_line(
         {

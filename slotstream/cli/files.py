@@ -26,7 +26,7 @@ _SIDECARS = _suffixes(
 
 
 @dataclass
-class Found:
+class FoundFiles:
     # Each file, with its path below the folder that holds all the arguments.
     files: dict[Path, Path] = field(default_factory=dict)
     # In a folder, but plainly of another kind, or a link to another folder.
@@ -34,9 +34,9 @@ class Found:
     unreadable: list[OSError] = field(default_factory=list)
 
 
-def find(arguments: Sequence[Path], other_media: frozenset[str]) -> Found:
+def find(arguments: Sequence[Path], other_media: frozenset[str]) -> FoundFiles:
     """A file with an unknown extension, or none, is taken: its content decides."""
-    found = Found()
+    found = FoundFiles()
     folders = (_absolute(path) if path.is_dir() else _absolute(path).parent for path in arguments)
     root = os.path.commonpath(list(folders))
     seen: set[Path] = set()
@@ -74,7 +74,7 @@ def _absolute(path: Path) -> Path:
     return Path(os.path.normpath(path.absolute()))
 
 
-def _walk(top: Path, unwanted: frozenset[str], found: Found) -> Iterator[Path]:
+def _walk(top: Path, unwanted: frozenset[str], found: FoundFiles) -> Iterator[Path]:
     try:
         paths = sorted(path for path in top.iterdir() if not path.name.startswith("."))
     except OSError as error:

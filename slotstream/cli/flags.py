@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 
-class Format(StrEnum):
+class OutputFormat(StrEnum):
     TEXT = "text"
     JSON = "json"
 

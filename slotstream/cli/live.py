@@ -11,9 +11,9 @@ from contextlib import closing, contextmanager
 
 import typer
 
-from slotstream.cli.target import Patience, Target
+from slotstream.cli.target import RetryPolicy, Target
 from slotstream.cli.terminal import Display
-from slotstream.cli.transcripts import Writer
+from slotstream.cli.transcripts import TranscriptFormatter
 from slotstream.client.blocking import Client
 from slotstream.client.options import Encoding, TranscribeOptions
 from slotstream.client.results import Done, Segment, Started
@@ -27,14 +27,14 @@ def transcribe_live(
     sample_rate: int,
     encoding: Encoding,
     options: TranscribeOptions,
-    writer: Writer,
+    formatter: TranscriptFormatter,
 ) -> None:
     if sys.stdin.isatty():
         raise typer.BadParameter("--live needs a pipe, such as ffmpeg ... -f s16le - | slotstream")
     with target.open(Client) as client, client, Display() as display, _interrupt() as interrupted:
-        patience = Patience(target.wait, display.say)
+        retries = RetryPolicy(target.wait, display.say)
         while not interrupted.is_set():
-            admitted, has_text = _Admission(), False
+            admitted, has_text = _InputGate(), False
             chunks = _standard_input(admitted, interrupted)
             events = client.transcribe_live(chunks, sample_rate, encoding, **options)
             try:
@@ -44,11 +44,11 @@ def transcribe_live(
                         match event:
                             case Started():
                                 admitted.settle(True)
-                                display.write(writer.header())
+                                display.write(formatter.header())
                             case Segment():
                                 has_text = True
                                 draft.forget_final()
-                                display.write(writer.segment(event))
+                                display.write(formatter.segment(event))
                             case Done():
                                 for warning in event.warnings:
                                     display.say(f"warning: {warning}")
@@ -60,11 +60,11 @@ def transcribe_live(
                 if admitted.granted:
                     raise
                 admitted.settle(False)
-                time.sleep(patience.delay(error))
+                time.sleep(retries.delay(error))
         raise KeyboardInterrupt
 
 
-class _Admission:
+class _InputGate:
     """Holds the samples back until the server has taken the request, so a refusal loses none."""
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ class _Admission:
         return self.granted
 
 
-def _standard_input(admitted: _Admission, interrupted: threading.Event) -> Iterator[bytes]:
+def _standard_input(admitted: _InputGate, interrupted: threading.Event) -> Iterator[bytes]:
     first, last = True, False
     while admitted.wait() and not last:
         last = interrupted.is_set()  # One more read takes what is still in the pipe.

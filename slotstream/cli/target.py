@@ -80,7 +80,7 @@ _FIRST_CONTACT_SECONDS = 5.0
 _PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 
-class Patience:
+class RetryPolicy:
     """Shared by a run's requests. The wait is counted from the last sign of progress."""
 
     def __init__(self, seconds: float | None, say: Callable[[str], None]) -> None:

@@ -80,7 +80,7 @@ _SHOWN_CHARACTERS = 1500
 _SHOWN_DRAFTS = 8
 
 
-class Draft:
+class LiveText:
     """The end of a request's text so far: what is final, then what is provisional."""
 
     def __init__(self, name: str) -> None:
@@ -116,7 +116,7 @@ class Display:
         console = Console(stderr=not sys.stdout.isatty())
         self._animated = console.file.isatty() and not console.is_dumb_terminal
         self._files = files
-        self._drafts: list[Draft] = []
+        self._drafts: list[LiveText] = []
         self._progress = Progress(
             SpinnerColumn(),
             BarColumn(),
@@ -139,8 +139,8 @@ class Display:
         self._stop()
 
     @contextmanager
-    def draft(self, name: str) -> Iterator[Draft]:
-        self._drafts.append(draft := Draft(name))
+    def draft(self, name: str) -> Iterator[LiveText]:
+        self._drafts.append(draft := LiveText(name))
         try:
             yield draft
         finally:
@@ -184,7 +184,7 @@ class Display:
         return Group(*(_one_line(draft, width) for draft in drafts), self._progress)
 
 
-def _one_line(draft: Draft, width: int) -> Text:
+def _one_line(draft: LiveText, width: int) -> Text:
     name, text = printable(draft.name)[-(width // 3) :], draft.text()
     line = Text.assemble((name, "cyan"), "  ", text[max(0, len(text) + len(name) + 3 - width) :])
     line.truncate(width, overflow="ellipsis")

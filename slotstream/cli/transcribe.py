@@ -9,11 +9,11 @@ from slotstream import subtitles
 from slotstream.cli import batch, files, flags
 from slotstream.cli.live import transcribe_live
 from slotstream.cli.target import Target
-from slotstream.cli.transcripts import Format, Writer
+from slotstream.cli.transcripts import TranscriptFormat, TranscriptFormatter
 from slotstream.client.options import TranscribeOptions
 
 
-class _Encoding(StrEnum):
+class _EncodingChoice(StrEnum):
     PCM_S16LE = "pcm_s16le"
     PCM_F32LE = "pcm_f32le"
     MULAW = "mulaw"
@@ -33,7 +33,9 @@ def transcribe(
         str | None, Option(metavar="NAME", help="Such as en or german. [default: detected]")
     ] = None,
     translate: Annotated[bool, Option("--translate", help="Translate into English.")] = False,
-    format: Annotated[Format, Option(help="json prints one object a line.")] = Format.TEXT,
+    format: Annotated[
+        TranscriptFormat, Option(help="json prints one object a line.")
+    ] = TranscriptFormat.TEXT,
     max_line_width: Annotated[
         int, Option(min=2, max=1000, metavar="N", help="Columns in a line of subtitles.")
     ] = subtitles.LINE_WIDTH,
@@ -47,7 +49,9 @@ def transcribe(
         bool, Option("--live", help="Read raw mono samples from - and print text as it is spoken.")
     ] = False,
     sample_rate: Annotated[int, Option(metavar="HZ", help="Of --live samples.")] = 16000,
-    encoding: Annotated[_Encoding, Option(help="Of --live samples.")] = _Encoding.PCM_S16LE,
+    encoding: Annotated[
+        _EncodingChoice, Option(help="Of --live samples.")
+    ] = _EncodingChoice.PCM_S16LE,
     prompt: Annotated[
         str | None, Option(metavar="TEXT", help="Text taken to come before. It sets the style.")
     ] = None,
@@ -85,7 +89,7 @@ def transcribe(
 ) -> None:
     """Transcribe recordings, or live audio."""
     target = Target("speech", server, model, device, precision, api_key, tls_ca or tls, wait)
-    writer = Writer(format, max_line_width)
+    formatter = TranscriptFormatter(format, max_line_width)
     options = TranscribeOptions(
         model=target.served_name,
         language=language,
@@ -108,11 +112,11 @@ def transcribe(
     if live:
         if recordings != ["-"] or output_dir or skip_existing:
             raise BadParameter("--live reads standard input (-) and writes standard output")
-        transcribe_live(target, sample_rate, encoding.value, options, writer)
+        transcribe_live(target, sample_rate, encoding.value, options, formatter)
         return
-    work = batch.Work(
+    work = batch.FileTask(
         stream=lambda client, audio: client.transcribe_stream(audio, **options),
-        render=writer.whole,
+        render=formatter.whole,
         format=format,
         other_media=files.IMAGES,
     )

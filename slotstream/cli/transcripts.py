@@ -9,7 +9,7 @@ from slotstream.cli.terminal import json_line, printable
 from slotstream.client.results import Collector, Segment
 
 
-class Format(StrEnum):
+class TranscriptFormat(StrEnum):
     TEXT = "text"
     JSON = "json"
     SRT = "srt"
@@ -17,19 +17,19 @@ class Format(StrEnum):
 
 
 @dataclass(frozen=True)
-class Writer:
-    format: Format
+class TranscriptFormatter:
+    format: TranscriptFormat
     max_line_width: int
     _cue_numbers: "count[int]" = field(default_factory=lambda: count(1))
 
     def whole(self, file: str, events: Collector) -> str:
         transcript = events.transcript()
         match self.format:
-            case Format.TEXT:
+            case TranscriptFormat.TEXT:
                 return f"{printable(transcript.text)}\n"
-            case Format.SRT:
+            case TranscriptFormat.SRT:
                 return subtitles.to_srt(transcript.segments, max_line_width=self.max_line_width)
-            case Format.VTT:
+            case TranscriptFormat.VTT:
                 return subtitles.to_vtt(transcript.segments, max_line_width=self.max_line_width)
         # No request id and no scores, whose last digits vary: two runs give the same file.
         return json_line(
@@ -45,16 +45,16 @@ class Writer:
         )
 
     def header(self) -> str:
-        return subtitles.VTT_HEADER if self.format is Format.VTT else ""
+        return subtitles.VTT_HEADER if self.format is TranscriptFormat.VTT else ""
 
     def segment(self, segment: Segment) -> str:
         cues = subtitles.cues(segment, self.max_line_width)
         match self.format:
-            case Format.TEXT:
+            case TranscriptFormat.TEXT:
                 return f"{printable(segment.text.strip())}\n"
-            case Format.SRT:
+            case TranscriptFormat.SRT:
                 return "".join(cue.srt(next(self._cue_numbers)) for cue in cues)
-            case Format.VTT:
+            case TranscriptFormat.VTT:
                 return "".join(cue.vtt() for cue in cues)
         return json_line({"file": "-", **_fields(segment)})
 

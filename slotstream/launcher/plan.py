@@ -15,7 +15,7 @@ class PlannedReplica:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlacementPlan:
     replicas: tuple[PlannedReplica, ...]
     # What each bundle reserves in Ray.
     resources: dict[str, float]

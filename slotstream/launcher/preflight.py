@@ -11,7 +11,7 @@ from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import StartupError
 from slotstream.gateway import ports
 from slotstream.gateway.cluster.directory import open_directory
-from slotstream.launcher.plan import Plan, spread
+from slotstream.launcher.plan import PlacementPlan, spread
 from slotstream.settings import ModelEntry, Settings
 
 _DEFAULT_MODELS = {
@@ -91,7 +91,7 @@ def fetch_models(settings: Settings, *, weights: bool) -> None:
         open_checkpoint(model.source)
 
 
-def make_plan(settings: Settings, gpus: int) -> Plan:
+def make_plan(settings: Settings, gpus: int) -> PlacementPlan:
     """For settled settings, and a Ray that has `gpus` free now."""
     models = [
         (settings.replica_config(model), model.replicas or settings.replicas)
@@ -100,16 +100,18 @@ def make_plan(settings: Settings, gpus: int) -> Plan:
     private = settings.ray_address is None
     if settings.device == "cpu":
         cpus = _PRIVATE_BUNDLE_CPUS if private else settings.threads or 1
-        return Plan(spread(models, 1), {"CPU": cpus})
+        return PlacementPlan(spread(models, 1), {"CPU": cpus})
     for config, count in models:
         if private and count > gpus:
             raise StartupError(
                 f"{count} replicas of {config.name} need {count} GPUs, and this machine has {gpus}"
             )
-    return Plan(spread(models, gpus), {"GPU": 1})
+    return PlacementPlan(spread(models, gpus), {"GPU": 1})
 
 
-def plan_for_cluster(settings: Settings, gpus: int, free_gpus: int) -> tuple[Settings, Plan]:
+def plan_for_cluster(
+    settings: Settings, gpus: int, free_gpus: int
+) -> tuple[Settings, PlacementPlan]:
     settings = settle(settings, gpus)
     # Each node downloads the weights for itself.
     fetch_models(settings, weights=False)

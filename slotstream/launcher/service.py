@@ -13,22 +13,22 @@ from typing import TYPE_CHECKING
 from model_runtime.config import StartupError
 from slotstream.launcher import preflight
 from slotstream.launcher.executors.ray.session import cluster_gpus, joined_cluster, private_ray
-from slotstream.launcher.plan import Plan
+from slotstream.launcher.plan import PlacementPlan
 from slotstream.launcher.workers import log_to_stderr
 from slotstream.settings import Settings
 
 if TYPE_CHECKING:
     from slotstream.gateway.server import RunningGateway
-    from slotstream.launcher.supervisor import Replicas
+    from slotstream.launcher.supervisor import Supervisor
 
 
-class Service:
+class ForegroundService:
     """Runs in a thread of its own. The addresses are set once it is warm."""
 
     address: str
     http_address: str
 
-    def __init__(self, settings: Settings, plan: Plan, thread: futures.Executor) -> None:
+    def __init__(self, settings: Settings, plan: PlacementPlan, thread: futures.Executor) -> None:
         self._settings = settings
         self._plan = plan
         self._token = secrets.token_urlsafe(32)
@@ -54,12 +54,12 @@ class Service:
 
     async def _run(self) -> None:
         from slotstream.launcher.executors.ray.executor import first_of
-        from slotstream.launcher.supervisor import Replicas
+        from slotstream.launcher.supervisor import Supervisor
 
-        replicas = Replicas(self._plan, self._token, self._settings.hang_seconds, detached=False)
+        replicas = Supervisor(self._plan, self._token, self._settings.hang_seconds, detached=False)
         await first_of(replicas.run(), self._run_gateway(replicas))
 
-    async def _run_gateway(self, replicas: "Replicas") -> None:
+    async def _run_gateway(self, replicas: "Supervisor") -> None:
         from slotstream.launcher.executors.ray.executor import first_of
 
         # Meanwhile, the actors start.
@@ -74,7 +74,7 @@ class Service:
         finally:
             await gateway.stop()
 
-    async def _serve(self, gateway: "RunningGateway", replicas: "Replicas") -> None:
+    async def _serve(self, gateway: "RunningGateway", replicas: "Supervisor") -> None:
         from slotstream.launcher.executors.ray.executor import first_of
         from slotstream.launcher.supervisor import report_failures
 
@@ -96,7 +96,7 @@ async def _signalled(flag: futures.Future[None]) -> None:
 
 
 @contextlib.contextmanager
-def running_service(settings: Settings) -> Iterator["Service"]:
+def running_service(settings: Settings) -> Iterator["ForegroundService"]:
     """Gives the service once it is warm, or raises `StartupError`."""
     if settings.gateways > 1:
         raise StartupError("several gateways need --detach")
@@ -111,14 +111,14 @@ def running_service(settings: Settings) -> Iterator["Service"]:
         else:
             stack.enter_context(joined_cluster(settings.ray_address))
             settings, plan = preflight.plan_for_cluster(settings, *cluster_gpus())
-        service = Service(settings, plan, stack.enter_context(ThreadPoolExecutor(1)))
+        service = ForegroundService(settings, plan, stack.enter_context(ThreadPoolExecutor(1)))
         stack.callback(service.abort)
         service.wait_warm()
         yield service
 
 
 @contextlib.contextmanager
-def local_service(settings: Settings) -> Iterator["Service"]:
+def local_service(settings: Settings) -> Iterator["ForegroundService"]:
     """The service for one command, whose log is progress: no times, and no line for a request."""
     log_to_stderr(times=False)
     logging.getLogger("slotstream.gateway").setLevel(logging.WARNING)

@@ -10,15 +10,21 @@ from typing import Any, NoReturn, Protocol
 from model_runtime.config import ReplicaConfig, StartupError
 from slotstream.gateway.cluster.directory import ReplicaRecord
 from slotstream.launcher.executors.ray.executor import (
-    Actor,
-    ActorLost,
+    ActorHandle,
     Placement,
+    WorkerLost,
     first_of,
     pause_after,
     running_actor,
 )
-from slotstream.launcher.plan import Plan, PlannedReplica
-from slotstream.launcher.workers import CacheDaemon, Decoder, Encoder, Failed, ServiceActor
+from slotstream.launcher.plan import PlacementPlan, PlannedReplica
+from slotstream.launcher.workers import (
+    CacheDaemonWorker,
+    DecoderWorker,
+    EncoderWorker,
+    ServiceWorker,
+    StartFailed,
+)
 from slotstream_protos.internal.cache_pb2_grpc import CacheStub
 from slotstream_protos.internal.decoder_pb2_grpc import DecoderStub
 from slotstream_protos.internal.encoder_pb2_grpc import EncoderStub
@@ -27,9 +33,13 @@ from slotstream_protos.v1.admin_pb2 import GetStatsRequest
 
 logger = logging.getLogger(__name__)
 
-Role = type[ServiceActor]
+Role = type[ServiceWorker]
 
-_STUBS: dict[Role, Any] = {CacheDaemon: CacheStub, Encoder: EncoderStub, Decoder: DecoderStub}
+_STUBS: dict[Role, Any] = {
+    CacheDaemonWorker: CacheStub,
+    EncoderWorker: EncoderStub,
+    DecoderWorker: DecoderStub,
+}
 # Long enough to download and compile a large model.
 _MAX_START_SECONDS = 3600
 
@@ -70,9 +80,9 @@ class SupervisedReplica:
         return ReplicaRecord(
             replica=self.planned.name,
             model=self.planned.config.name,
-            cache_address=self._addresses.get(CacheDaemon, ""),
-            encoder_address=self._addresses.get(Encoder, ""),
-            decoder_address=self._addresses.get(Decoder, ""),
+            cache_address=self._addresses.get(CacheDaemonWorker, ""),
+            encoder_address=self._addresses.get(EncoderWorker, ""),
+            decoder_address=self._addresses.get(DecoderWorker, ""),
             ready=self.ready,
             restarts=self.restarts,
         )
@@ -82,9 +92,9 @@ class SupervisedReplica:
             host, config = await self._wait_for_room()
             self._daemon_address = asyncio.Future()
             await first_of(
-                self._live(CacheDaemon, config, host),
-                self._keep_writer(Encoder, config, host),
-                self._keep_writer(Decoder, config, host),
+                self._live(CacheDaemonWorker, config, host),
+                self._keep_writer(EncoderWorker, config, host),
+                self._keep_writer(DecoderWorker, config, host),
                 self._until_moved(host),
             )
             await asyncio.sleep(pause_after(self._failed_starts))
@@ -121,7 +131,7 @@ class SupervisedReplica:
         async with running_actor(role, name, title, options) as actor:
             try:
                 address = await self._start(role, actor, config, host)
-            except ActorLost as lost:
+            except WorkerLost as lost:
                 self.failure = str(lost)
                 self._failed_starts += 1
                 self._changed.set()
@@ -129,49 +139,49 @@ class SupervisedReplica:
             try:
                 self._note_started(role, address)
                 await first_of(self._until_broken(actor), self._until_hung(role, actor, address))
-            except ActorLost as lost:
+            except WorkerLost as lost:
                 logger.warning("Replacing an actor: %s", lost)
             finally:
                 del self._addresses[role]
                 self.restarts += 1
                 self._changed.set()
 
-    async def _start(self, role: Role, actor: Actor, config: ReplicaConfig, host: str) -> str:
+    async def _start(self, role: Role, actor: ActorHandle, config: ReplicaConfig, host: str) -> str:
         arguments = [config, host, self._token]
         try:
             async with asyncio.timeout(_MAX_START_SECONDS):
-                if role is not CacheDaemon:
+                if role is not CacheDaemonWorker:
                     await actor.call("load")
                     arguments.append(await asyncio.shield(self._daemon_address))
                 result = await actor.call("start", self.restarts, *arguments)
         except TimeoutError:
-            raise ActorLost(f"{actor.title} did not start in {_MAX_START_SECONDS} s") from None
-        if isinstance(result, Failed):
-            raise ActorLost(result.cause)
+            raise WorkerLost(f"{actor.title} did not start in {_MAX_START_SECONDS} s") from None
+        if isinstance(result, StartFailed):
+            raise WorkerLost(result.cause)
         self.restarts = max(self.restarts, result.restarts)
         return str(result.address)
 
     def _note_started(self, role: Role, address: str) -> None:
         self._addresses[role] = address
-        if role is CacheDaemon:
+        if role is CacheDaemonWorker:
             self._daemon_address.set_result(address)
         if self.ready:
             self.failure, self._failed_starts = None, 0
             logger.info("%s is warm", self.planned.name)
             self._changed.set()
 
-    async def _until_broken(self, actor: Actor) -> NoReturn:
-        raise ActorLost(f"{actor.title} is broken: {await actor.call('broken')}")
+    async def _until_broken(self, actor: ActorHandle) -> NoReturn:
+        raise WorkerLost(f"{actor.title} is broken: {await actor.call('broken')}")
 
-    async def _until_hung(self, role: Role, actor: Actor, address: str) -> None:
+    async def _until_hung(self, role: Role, actor: ActorHandle, address: str) -> None:
         async with open_channel(address) as channel:
             stub = _STUBS[role](channel)
 
             async def probe() -> None:
                 stats = await stub.GetStats(GetStatsRequest(), metadata=token_metadata(self._token))
-                busy = 0 if role is CacheDaemon else stats.current_seconds
+                busy = 0 if role is CacheDaemonWorker else stats.current_seconds
                 if busy > self.planned.config.work_seconds:
-                    raise ActorLost(f"{actor.title} has been stuck on one job for {busy:.0f} s")
+                    raise WorkerLost(f"{actor.title} has been stuck on one job for {busy:.0f} s")
 
             await actor.probe_until_hung(probe, self._hang_seconds)
 
@@ -195,8 +205,10 @@ class Supervised(Protocol):
     def ready(self) -> bool: ...
 
 
-class Replicas:
-    def __init__(self, plan: Plan, token: str, hang_seconds: float, *, detached: bool) -> None:
+class Supervisor:
+    def __init__(
+        self, plan: PlacementPlan, token: str, hang_seconds: float, *, detached: bool
+    ) -> None:
         placement = Placement(plan, detached=detached)
         self._changed = asyncio.Event()
         self.all = [

@@ -17,7 +17,7 @@ _MAX_UNREAD_LINES = 10_000
 
 
 @dataclass(frozen=True)
-class Line:
+class LogLine:
     level: int
     text: str
 
@@ -44,15 +44,15 @@ class LogBuffer(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._lines: collections.deque[Line] = collections.deque(maxlen=_MAX_UNREAD_LINES)
+        self._lines: collections.deque[LogLine] = collections.deque(maxlen=_MAX_UNREAD_LINES)
         self._written = threading.Event()
         log_to(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append(Line(record.levelno, self.format(record)))
+        self._lines.append(LogLine(record.levelno, self.format(record)))
         self._written.set()
 
-    async def read(self) -> list[Line]:
+    async def read(self) -> list[LogLine]:
         """May return no lines: a reader that has died must not wait here for ever."""
         await asyncio.to_thread(self._written.wait, 5.0)
         self._written.clear()
@@ -60,27 +60,27 @@ class LogBuffer(logging.Handler):
 
 
 @dataclass(frozen=True)
-class Started:
+class ServiceStarted:
     address: str
     # Its replica's count when the actor started, kept for a supervisor that has been restarted.
     restarts: int
 
 
 @dataclass(frozen=True)
-class Failed:
+class StartFailed:
     cause: str
 
 
-class LoggingActor:
+class Worker:
     def __init__(self) -> None:
         self._log = LogBuffer()
 
-    async def read_log(self) -> list[Line]:
+    async def read_log(self) -> list[LogLine]:
         """Waits for lines that have not been read."""
         return await self._log.read()
 
 
-class ServiceActor(LoggingActor):
+class ServiceWorker(Worker):
     role: ClassVar[str]
     module: ClassVar[str]
 
@@ -95,16 +95,16 @@ class ServiceActor(LoggingActor):
         """Imports the service, which a writer can do while its daemon is still starting."""
         importlib.import_module(self.module)
 
-    async def start(self, restarts: int, *arguments: Any) -> Started | Failed:
+    async def start(self, restarts: int, *arguments: Any) -> ServiceStarted | StartFailed:
         """Returns once the service is warm. A second call gives the first one's result."""
         try:
             if self._starting is None:
                 self._restarts = restarts
                 service = importlib.import_module(self.module)
                 self._starting = asyncio.create_task(service.start(*arguments))
-            return Started((await asyncio.shield(self._starting)).address, self._restarts)
+            return ServiceStarted((await asyncio.shield(self._starting)).address, self._restarts)
         except StartupError as error:
-            return Failed(str(error))
+            return StartFailed(str(error))
 
     async def broken(self) -> str:
         """Waits until the service can no longer work, and says why."""
@@ -112,16 +112,16 @@ class ServiceActor(LoggingActor):
         return await asyncio.shield((await self._starting).broken)
 
 
-class CacheDaemon(ServiceActor):
+class CacheDaemonWorker(ServiceWorker):
     role = "cache daemon"
     module = "cache_daemon.service"
 
 
-class Encoder(ServiceActor):
+class EncoderWorker(ServiceWorker):
     role = "encoder"
     module = "encoder_svc.service"
 
 
-class Decoder(ServiceActor):
+class DecoderWorker(ServiceWorker):
     role = "decoder"
     module = "decoder_svc.service"

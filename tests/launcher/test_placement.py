@@ -20,7 +20,7 @@ GPUS = 2
 async def place():
     """For each replica, its memory share and the devices that each of its actors may see."""
     from slotstream.launcher.executors.ray.executor import Placement, running_actor
-    from slotstream.launcher.workers import CacheDaemon, Decoder, Encoder
+    from slotstream.launcher.workers import CacheDaemonWorker, DecoderWorker, EncoderWorker
 
     models = [{"source": "whisper", "replicas": GPUS + 1}, {"source": "blip"}]
     settings = preflight.settle(load_settings(models=models, ray_address="auto"), GPUS)
@@ -35,7 +35,7 @@ async def place():
     async def describe(replica):
         if (place := await placement.locate(replica)) is None:
             return "waiting"
-        roles = (CacheDaemon, Encoder, Decoder)
+        roles = (CacheDaemonWorker, EncoderWorker, DecoderWorker)
         devices = await asyncio.gather(*(visible_devices(r, replica, place[1]) for r in roles))
         return {"devices": devices, "share": place[1].memory_share}
 

@@ -16,10 +16,10 @@ async def break_off_lives():
     from ray.util import list_named_actors
 
     from slotstream.launcher.executors.ray.executor import running_actor
-    from slotstream.launcher.workers import Encoder
+    from slotstream.launcher.workers import EncoderWorker
 
     def life():
-        return running_actor(Encoder, NAME, "the encoder", {"num_cpus": 0})
+        return running_actor(EncoderWorker, NAME, "the encoder", {"num_cpus": 0})
 
     async def live():
         async with life():

@@ -19,15 +19,15 @@ from slotstream.launcher import preflight
 from slotstream.launcher.executors.ray.executor import (
     BUNDLE_PREFIX,
     NORMAL_PRIORITY,
-    Actor,
-    ActorLost,
+    ActorHandle,
+    WorkerLost,
     first_of,
 )
 from slotstream.launcher.executors.ray.gateways import SupervisedGateway
 from slotstream.launcher.executors.ray.session import cluster_gpus
-from slotstream.launcher.plan import Plan
-from slotstream.launcher.supervisor import Replicas, Supervised, report_failures, wait_started
-from slotstream.launcher.workers import Failed, LoggingActor, log_to_stderr
+from slotstream.launcher.plan import PlacementPlan
+from slotstream.launcher.supervisor import Supervised, Supervisor, report_failures, wait_started
+from slotstream.launcher.workers import StartFailed, Worker, log_to_stderr
 from slotstream.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -46,19 +46,19 @@ class PartStatus:
 
 
 @dataclass(frozen=True)
-class Status:
+class ServiceStatus:
     serving: bool
     parts: list[PartStatus]
     # Holds the lines of every actor.
     log_file: str
 
 
-class Supervisor(LoggingActor):
-    def __init__(self, settings: Settings, plan: Plan, token: str) -> None:
+class SupervisorActor(Worker):
+    def __init__(self, settings: Settings, plan: PlacementPlan, token: str) -> None:
         log_to_stderr()  # Which Ray saves in a file.
         super().__init__()
         self._settings = settings
-        self._replicas = Replicas(plan, token, settings.hang_seconds, detached=True)
+        self._replicas = Supervisor(plan, token, settings.hang_seconds, detached=True)
         self._redis = open_directory(settings.redis_url, token) if settings.redis_url else None
         self._gateways: list[SupervisedGateway] = []
         for index in range(settings.gateways):
@@ -71,17 +71,17 @@ class Supervisor(LoggingActor):
         self._stopping = asyncio.Event()
         self._task = asyncio.ensure_future(self._run())
 
-    async def wait_warm(self) -> tuple[str, str] | Failed:
+    async def wait_warm(self) -> tuple[str, str] | StartFailed:
         """Gives the first gateway's addresses, once it serves every model."""
         try:
             await asyncio.gather(wait_started(self._gateways), self._replicas.wait_warm())
         except StartupError as error:
-            return Failed(str(error))
+            return StartFailed(str(error))
         await asyncio.gather(*(gateway.call("wait_ready") for gateway in self._gateways))
         self._warm.set()
-        return self._gateways[0].addresses or Failed("the gateway died as the service started")
+        return self._gateways[0].addresses or StartFailed("the gateway died as the service started")
 
-    async def status(self) -> Status:
+    async def status(self) -> ServiceStatus:
         parts = []
         for gateway in self._gateways:
             listening = "gRPC on {}, HTTP on {}".format(*gateway.addresses or ("", ""))
@@ -89,7 +89,7 @@ class Supervisor(LoggingActor):
         for replica in self._replicas.all:
             parts.append(_status(replica.planned.name, replica, replica.planned.config.source))
         serving = self._replicas.serving and any(gateway.ready for gateway in self._gateways)
-        return Status(serving, parts, ray._private.worker.global_worker.get_err_file_path())
+        return ServiceStatus(serving, parts, ray._private.worker.global_worker.get_err_file_path())
 
     async def stop(self) -> None:
         """Lets the running requests finish, and then ends every other actor."""
@@ -149,7 +149,7 @@ def start(settings: Settings) -> tuple[str, str]:
         raise StartupError("Slotstream already runs on this cluster; `slotstream stop` ends it")
     preflight.check_surroundings(settings)
     settings, plan = preflight.plan_for_cluster(settings, *cluster_gpus())
-    supervisor = ray.remote(Supervisor).options(
+    supervisor = ray.remote(SupervisorActor).options(
         name=_SUPERVISOR,
         lifetime="detached",
         max_restarts=-1,
@@ -159,16 +159,16 @@ def start(settings: Settings) -> tuple[str, str]:
     )
     handle = supervisor.remote(settings, plan, secrets.token_urlsafe(32))
     try:
-        return asyncio.run(_wait_warm(Actor(handle, "the supervisor")))
+        return asyncio.run(_wait_warm(ActorHandle(handle, "the supervisor")))
     except BaseException:
         _remove_everything()
         raise
 
 
-def status() -> Status:
+def status() -> ServiceStatus:
     supervisor = _find_supervisor()
     try:
-        found: Status = ray.get(supervisor.status.remote(), timeout=_ANSWER_SECONDS)
+        found: ServiceStatus = ray.get(supervisor.status.remote(), timeout=_ANSWER_SECONDS)
     except RayError as error:
         raise StartupError("the supervisor does not answer; it may be restarting") from error
     return found
@@ -186,15 +186,15 @@ def stop() -> None:
         _remove_everything()
 
 
-async def _wait_warm(supervisor: Actor) -> tuple[str, str]:
+async def _wait_warm(supervisor: ActorHandle) -> tuple[str, str]:
     relay = asyncio.create_task(supervisor.relay_log())
     try:
-        result: tuple[str, str] | Failed = await supervisor.call("wait_warm")
-    except ActorLost as lost:
+        result: tuple[str, str] | StartFailed = await supervisor.call("wait_warm")
+    except WorkerLost as lost:
         raise StartupError(str(lost)) from lost
     finally:
         relay.cancel()
-    if isinstance(result, Failed):
+    if isinstance(result, StartFailed):
         raise StartupError(result.cause)
     return result
 

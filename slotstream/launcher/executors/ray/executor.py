@@ -16,7 +16,7 @@ from ray.util import get_placement_group, placement_group, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from model_runtime.config import PROCESS_ENVIRONMENT, ReplicaConfig
-from slotstream.launcher.plan import Plan, PlannedReplica, share_out
+from slotstream.launcher.plan import PlacementPlan, PlannedReplica, share_out
 
 logger = logging.getLogger(__name__)
 
@@ -28,11 +28,11 @@ _PROBES = 4
 _NAME_SECONDS = 30
 
 
-class ActorLost(Exception):
+class WorkerLost(Exception):
     """The actor has to be replaced. The message is a whole line that says why."""
 
 
-class Actor:
+class ActorHandle:
     def __init__(self, handle: Any, title: str) -> None:
         self.handle = handle
         self.title = title
@@ -42,11 +42,11 @@ class Actor:
             return await getattr(self.handle, method).remote(*arguments)
         except RayTaskError as error:
             logger.error("%s", error.traceback_str)
-            raise ActorLost(f"{self.title} failed: {error.cause!r}") from error
+            raise WorkerLost(f"{self.title} failed: {error.cause!r}") from error
         except RayActorError as error:
-            raise ActorLost(f"{self.title} died (killed, crashed or out of memory)") from error
+            raise WorkerLost(f"{self.title} died (killed, crashed or out of memory)") from error
         except RayError as error:
-            raise ActorLost(f"{self.title} was lost: {str(error).splitlines()[0]}") from error
+            raise WorkerLost(f"{self.title} was lost: {str(error).splitlines()[0]}") from error
 
     async def probe_until_hung(
         self, probe: Callable[[], Awaitable[object]], hang_seconds: float
@@ -63,7 +63,7 @@ class Actor:
             except grpc.RpcError:
                 missed += 1
             await asyncio.sleep(period)
-        raise ActorLost(f"{self.title} has not answered for {hang_seconds:g} s")
+        raise WorkerLost(f"{self.title} has not answered for {hang_seconds:g} s")
 
     async def relay_log(self) -> None:
         with contextlib.suppress(RayError):
@@ -75,11 +75,11 @@ class Actor:
 @contextlib.asynccontextmanager
 async def running_actor(
     kind: type, name: str, title: str, options: dict[str, Any], *arguments: Any
-) -> AsyncIterator[Actor]:
+) -> AsyncIterator[ActorHandle]:
     """Starts the actor called `name`, or adopts it if it lives. Kills it at the end."""
     spawning = _thread_of(name).submit(_spawn, kind, name, options, arguments)
     try:
-        actor = Actor(await asyncio.shield(asyncio.wrap_future(spawning)), title)
+        actor = ActorHandle(await asyncio.shield(asyncio.wrap_future(spawning)), title)
         relay = asyncio.create_task(actor.relay_log())
         try:
             yield actor
@@ -136,7 +136,7 @@ _SETTLE_SECONDS = 3.0
 class Placement:
     """Each bundle is a placement group of its own, so that one that waits holds up no other."""
 
-    def __init__(self, plan: Plan, *, detached: bool) -> None:
+    def __init__(self, plan: PlacementPlan, *, detached: bool) -> None:
         self._plan = plan
         self._lifetime = "detached" if detached else None
         self._groups = [self._reserve(bundle) for bundle in range(plan.bundles)]

@@ -14,13 +14,13 @@ from model_runtime.config import StartupError
 from slotstream.gateway.cluster.directory import ReplicaRecord
 from slotstream.launcher.executors.ray.executor import (
     NORMAL_PRIORITY,
-    Actor,
-    ActorLost,
+    ActorHandle,
+    WorkerLost,
     first_of,
     pause_after,
     running_actor,
 )
-from slotstream.launcher.workers import Failed, LoggingActor
+from slotstream.launcher.workers import StartFailed, Worker
 from slotstream.settings import Settings
 
 if TYPE_CHECKING:
@@ -29,14 +29,14 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class Gateway(LoggingActor):
+class GatewayWorker(Worker):
     def __init__(self, settings: Settings, token: str, name: str) -> None:
         super().__init__()
         self._arguments = settings, token
         self._name = name
         self._starting: asyncio.Task[RunningGateway] | None = None
 
-    async def start(self) -> tuple[str, str] | Failed:
+    async def start(self) -> tuple[str, str] | StartFailed:
         """Gives the gRPC and HTTP addresses. A second call gives the first one's result."""
         if self._starting is None:
             server = importlib.import_module("slotstream.gateway.server")
@@ -46,7 +46,7 @@ class Gateway(LoggingActor):
         try:
             gateway = await self._running()
         except StartupError as error:
-            return Failed(str(error))
+            return StartFailed(str(error))
         return gateway.address, gateway.http_address
 
     async def node(self) -> str:
@@ -88,7 +88,7 @@ class SupervisedGateway:
         self._settings = settings
         self._token = token
         self._peers = peers
-        self._actor: Actor | None = None  # while it listens
+        self._actor: ActorHandle | None = None  # while it listens
         self._failed_starts = 0
 
     @property
@@ -97,14 +97,14 @@ class SupervisedGateway:
 
     async def adopt(self) -> None:
         """Learns its node from the actor, if one has outlived the last supervisor."""
-        with contextlib.suppress(ValueError, TimeoutError, ActorLost):
-            actor = Actor(await asyncio.to_thread(ray.get_actor, self.name), self.name)
+        with contextlib.suppress(ValueError, TimeoutError, WorkerLost):
+            actor = ActorHandle(await asyncio.to_thread(ray.get_actor, self.name), self.name)
             self.node = await asyncio.wait_for(actor.call("node"), self._settings.hang_seconds)
 
     async def call(self, method: str, *arguments: Any, seconds: float | None = None) -> None:
         """Does nothing if the gateway is away or silent: `run` sees to that."""
         if self._actor is not None:
-            with contextlib.suppress(ActorLost, TimeoutError):
+            with contextlib.suppress(WorkerLost, TimeoutError):
                 await asyncio.wait_for(self._actor.call(method, *arguments), seconds)
 
     async def run(self) -> NoReturn:
@@ -118,7 +118,9 @@ class SupervisedGateway:
                 ),
             }
             arguments = self._settings, self._token, self.name
-            async with running_actor(Gateway, self.name, self.name, options, *arguments) as actor:
+            async with running_actor(
+                GatewayWorker, self.name, self.name, options, *arguments
+            ) as actor:
                 await self._live(actor)
             await asyncio.sleep(pause_after(self._failed_starts))
 
@@ -137,12 +139,12 @@ class SupervisedGateway:
             self.host, self.waiting = None, True
             await asyncio.sleep(1)
 
-    async def _live(self, actor: Actor) -> None:
+    async def _live(self, actor: ActorHandle) -> None:
         try:
             started = await actor.call("start")
-            if isinstance(started, Failed):
-                raise ActorLost(started.cause)
-        except ActorLost as lost:
+            if isinstance(started, StartFailed):
+                raise WorkerLost(started.cause)
+        except WorkerLost as lost:
             self.failure = str(lost)
             self._failed_starts += 1
             return
@@ -150,7 +152,7 @@ class SupervisedGateway:
         try:
             probes = actor.probe_until_hung(lambda: actor.call("node"), self._settings.hang_seconds)
             await first_of(actor.call("outlive"), probes)
-        except ActorLost as lost:
+        except WorkerLost as lost:
             logger.warning("Replacing an actor: %s", lost)
         finally:
             self._actor = self.addresses = None
