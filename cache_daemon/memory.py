@@ -41,6 +41,7 @@ class MemoryPlan:
 
 
 def plan_memory(config: ReplicaConfig, spec: ModelSpec, runtime: Runtime, free: int) -> MemoryPlan:
+    free = free if config.memory_bytes is None else min(free, config.memory_bytes)
     weight_size = 1 if runtime.precision == "int8" else runtime.dtype.itemsize
     reserved = _parameters(spec) * weight_size + _WORKSPACE[runtime.device.type]
 
@@ -61,26 +62,22 @@ def plan_memory(config: ReplicaConfig, spec: ModelSpec, runtime: Runtime, free: 
     )
 
 
-def free_memory(runtime: Runtime, share: float) -> int:
-    """Bytes that one replica may plan with, when it has `share` of the device."""
+def free_memory(runtime: Runtime) -> int:
+    """Returns the bytes that are free on the device now."""
     if runtime.is_cuda:
-        free, total = torch.cuda.mem_get_info(runtime.device)
-    else:
-        memory = psutil.virtual_memory()
-        limit, unused = container_memory(Path("/sys/fs/cgroup"))
-        free, total = min(memory.available, unused), min(memory.total, limit)
-    return int(min(free, total * share))
+        return torch.cuda.mem_get_info(runtime.device)[0]
+    return min(psutil.virtual_memory().available, unused_in_container(Path("/sys/fs/cgroup")))
 
 
-def container_memory(root: Path) -> tuple[int, int]:
-    """The limit of the cgroup at `root`, and what is left of it. psutil sees only the host's."""
+def unused_in_container(root: Path) -> int:
+    """Returns the bytes left under the limit of the cgroup at `root`, which psutil cannot see."""
     for limit_file, usage_file, reclaimable in _CGROUP_FILES:
         path = root / limit_file
         if path.exists() and (limit := path.read_text().strip()) != "max":
             stats = dict(map(str.split, path.with_name("memory.stat").read_text().splitlines()))
             used = int(path.with_name(usage_file).read_text()) - int(stats[reclaimable])
-            return int(limit), int(limit) - used
-    return sys.maxsize, sys.maxsize
+            return int(limit) - used
+    return sys.maxsize
 
 
 def _parameters(spec: ModelSpec) -> int:

@@ -43,7 +43,7 @@ async def start(config: ReplicaConfig, host: str, token: str) -> RunningService:
 def _allocate(config: ReplicaConfig) -> "CacheService":
     runtime = choose_runtime(config)
     spec = open_checkpoint(config.source, weights=False).spec
-    plan = plan_memory(config, spec, runtime, free_memory(runtime, config.memory_share))
+    plan = plan_memory(config, spec, runtime, free_memory(runtime))
     log.info("%s on %s in %s: %s", config.name, runtime.device, runtime.precision, plan.describe())
     return CacheService(config, plan.layout, runtime)
 

@@ -93,8 +93,8 @@ class ReplicaConfig:
     # Cross and self slots. None: sized from free memory.
     slots: int | None = None
     self_slots: int | None = None
-    # The part of the device's memory that this replica may plan with.
-    memory_share: float = 1.0
+    # Its part of the device's free memory. None: all of it.
+    memory_bytes: int | None = None
     # False: the step runs uncompiled, which starts sooner.
     compile: bool = True
     # None: on where `precision` is "auto" on a CPU and the model's size is known to bear it.

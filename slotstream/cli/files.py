@@ -35,7 +35,7 @@ class FoundFiles:
 
 
 def find(arguments: Sequence[Path], other_media: frozenset[str]) -> FoundFiles:
-    """A file with an unknown extension, or none, is taken: its content decides."""
+    """Lists the media that the arguments name, with files of an unknown extension or none."""
     found = FoundFiles()
     folders = (_absolute(path) if path.is_dir() else _absolute(path).parent for path in arguments)
     root = os.path.commonpath(list(folders))
@@ -50,7 +50,7 @@ def find(arguments: Sequence[Path], other_media: frozenset[str]) -> FoundFiles:
 
 
 def output_path(folder: Path, name: Path, extension: str) -> Path:
-    """The input's own extension stays, or talk.mp3 and talk.wav would share one output."""
+    """Names an input's output. Its extension stays, or talk.mp3 and talk.wav would collide."""
     return folder / name.parent / f"{'stdin' if name.name == '-' else name.name}.{extension}"
 
 
@@ -70,7 +70,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def _absolute(path: Path) -> Path:
-    """Links are not resolved: an output is named after the name that the user sees."""
+    """Normalises a path, and keeps its links: outputs take the name that the user sees."""
     return Path(os.path.normpath(path.absolute()))
 
 

@@ -43,7 +43,7 @@ class Load:
 
     @property
     def first_token_waits(self) -> list[float]:
-        """A request that gave no text counts with its whole time."""
+        """Each time to first token, or the whole latency of a request that gave no text."""
         return [(each.reply.first_token_at or each.ended) - each.began for each in self.timings]
 
     @property
@@ -89,5 +89,5 @@ async def read_reply(events: AsyncIterable[Event]) -> Reply:
 
 
 def percentile(values: Sequence[float], percent: int) -> float:
-    """By nearest rank, so it is always a value that was seen."""
+    """Returns the nearest-rank percentile, which is always a value that was seen."""
     return sorted(values)[math.ceil(len(values) * percent / 100) - 1]

@@ -5,8 +5,10 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -96,19 +98,18 @@ def serve(
             "This server asks for no API key: SLOTSTREAM_API_KEY is for clients. "
             "To require one, set SLOTSTREAM_API_KEYS"
         )
-    if settings.detach:
-        _serve_detached(settings)
-    else:
+    if not settings.detach:
         _serve_until_signalled(settings)
+    elif settings.ray_address is None:
+        raise StartupError("--detach needs a running Ray cluster: add --ray-address auto")
+    else:
+        with _detached(settings.ray_address) as detached:
+            _announce(*detached.start(settings))
 
 
 def status(ray_address: RayAddress = "auto") -> None:
     """Show the detached service. Exits with 1 unless it serves every model."""
-    from slotstream.launcher.executors.ray.session import joined_cluster
-
-    with joined_cluster(ray_address, _NAMESPACE):
-        from slotstream.launcher.executors.ray import detached
-
+    with _detached(ray_address) as detached:
         found = detached.status()
     rows = [(part.name, part.state, part.host, part.restarts, part.detail) for part in found.parts]
     print_table(["Part", "State", "Node", ">Restarts", "Detail"], rows)
@@ -119,24 +120,20 @@ def status(ray_address: RayAddress = "auto") -> None:
 
 def stop(ray_address: RayAddress = "auto") -> None:
     """Let the detached service finish its requests, and remove it. Ray keeps running."""
+    with _detached(ray_address) as detached:
+        detached.stop()
+    say("Slotstream has stopped")
+
+
+@contextmanager
+def _detached(ray_address: str) -> Iterator[ModuleType]:
+    """Joins the cluster, and only then imports what manages its service, and so Ray."""
     from slotstream.launcher.executors.ray.session import joined_cluster
 
     with joined_cluster(ray_address, _NAMESPACE):
         from slotstream.launcher.executors.ray import detached
 
-        detached.stop()
-    say("Slotstream has stopped")
-
-
-def _serve_detached(settings: Settings) -> None:
-    from slotstream.launcher.executors.ray.session import joined_cluster
-
-    if settings.ray_address is None:
-        raise StartupError("--detach needs a running Ray cluster: add --ray-address auto")
-    with joined_cluster(settings.ray_address, _NAMESPACE):
-        from slotstream.launcher.executors.ray import detached
-
-        _announce(*detached.start(settings))
+        yield detached
 
 
 def _serve_until_signalled(settings: Settings) -> None:

@@ -38,7 +38,7 @@ class Target:
 
     @property
     def served_name(self) -> str | None:
-        """Services started for this call serve just the one model."""
+        """The model to name in requests: none for a local service, which has just the one."""
         return self.model if self.server else None
 
     @contextmanager
@@ -53,7 +53,7 @@ class Target:
             yield client(service.address, api_key=settings.api_keys[0])
 
     def _local_settings(self) -> Settings:
-        """Variables still set limits and threads, but not how a private service is reached."""
+        """Settings of a private service. Variables set its limits, but not how it is reached."""
         from slotstream.launcher.preflight import default_model
 
         settings = load_settings(
@@ -81,7 +81,7 @@ _PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 
 class RetryPolicy:
-    """Shared by a run's requests. The wait is counted from the last sign of progress."""
+    """Decides how long a run's refused requests wait, counted from its last progress."""
 
     def __init__(self, seconds: float | None, say: Callable[[str], None]) -> None:
         self._seconds = seconds

@@ -37,7 +37,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-
 
 
 def printable(text: object) -> str:
-    """One line that cannot drive a terminal."""
+    """Escapes text to one line that cannot drive a terminal."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
@@ -57,13 +57,13 @@ def say(message: str) -> None:
 
 
 def write(result: str) -> None:
-    """Results are UTF-8 whatever the locale, as they are in files."""
+    """Writes to standard output, as UTF-8 whatever the locale."""
     sys.stdout.buffer.write(result.encode())
     sys.stdout.buffer.flush()
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A heading that starts with ">" is of a column of numbers."""
+    """Prints a table. A heading that starts with ">" aligns its column to the right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in headings:
         justify_right = heading.startswith(">")
@@ -110,7 +110,7 @@ class LiveText:
 
 
 class Display:
-    """Erases itself at the end, so a terminal is left with just what a pipe would have got."""
+    """Shows arriving text and progress, and erases them: what stays is what a pipe gets."""
 
     def __init__(self, files: int = 1) -> None:
         console = Console(stderr=not sys.stdout.isatty())

@@ -1,1 +1,1 @@
-"""Internal: starts, places and supervises the services with Ray."""
+"""Internal: places, starts and supervises the services."""

@@ -1,4 +1,4 @@
-"""Decides which replicas share a device. Plain integers: no Ray."""
+"""Decides which replicas share a device, and what each gets of it. Plain integers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,19 +10,40 @@ from model_runtime.config import ReplicaConfig
 class PlannedReplica:
     name: str
     config: ReplicaConfig
-    # A bundle is one GPU, or a share of one machine's cores.
-    bundle: int
+    bundle: int  # one GPU, or a share of one machine's cores
 
 
 @dataclass(frozen=True)
 class PlacementPlan:
     replicas: tuple[PlannedReplica, ...]
-    # What each bundle reserves in Ray.
-    resources: dict[str, float]
+    resources: dict[str, float]  # what each bundle reserves in a cluster
 
     @property
     def bundles(self) -> int:
         return 1 + max(replica.bundle for replica in self.replicas)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a replica runs."""
+
+    host: str
+    bundle: int
+    device: str  # names the memory that it uses: a GPU's or a node's
+    sharers: int  # replicas on that device, itself included
+    config: ReplicaConfig  # with its threads
+
+
+class MemoryBudgets:
+    """Splits each device's free memory evenly between its replicas."""
+
+    def __init__(self) -> None:
+        self._free: dict[str, int] = {}
+
+    def of(self, place: Place, free_now: int) -> int:
+        """Returns a replica's bytes. What its neighbours have taken since does not count twice."""
+        self._free[place.device] = max(free_now, self._free.get(place.device, 0))
+        return self._free[place.device] // place.sharers
 
 
 def spread(models: Sequence[tuple[ReplicaConfig, int]], devices: int) -> tuple[PlannedReplica, ...]:
@@ -44,16 +65,14 @@ def spread(models: Sequence[tuple[ReplicaConfig, int]], devices: int) -> tuple[P
     return tuple(replicas)
 
 
-def share_out(
-    replica: PlannedReplica, on_node: Sequence[PlannedReplica], cores: int
-) -> ReplicaConfig:
+def place_on(
+    replica: PlannedReplica, on_node: Sequence[PlannedReplica], node: str, host: str, cores: int
+) -> Place:
     """Gives a replica its part of a node with `cores`, on which the replicas `on_node` run."""
-    config = replica.config
-    on_device = [other for other in on_node if other.bundle == replica.bundle]
     # The models of one bundle use the same threads, so that one gets all when the other is idle.
-    bundles = len({other.bundle for other in on_node})
-    return replace(
-        config,
-        memory_share=1 / len(on_device if config.device == "cuda" else on_node),
-        threads=config.threads or max(1, cores // bundles),
-    )
+    bundles = [other.bundle for other in on_node]
+    threads = replica.config.threads or max(1, cores // len(set(bundles)))
+    config, bundle = replace(replica.config, threads=threads), replica.bundle
+    if config.device == "cuda":
+        return Place(host, bundle, f"{node}/{bundle}", bundles.count(bundle), config)
+    return Place(host, bundle, node, len(on_node), config)

@@ -1,4 +1,4 @@
-"""What is settled, or refused, before any actor starts. No Ray, and no torch in this process."""
+"""Resolves the settings and checks the machine before any worker starts, without torch."""
 
 import asyncio
 import ctypes
@@ -26,7 +26,7 @@ _PRIVATE_BUNDLE_CPUS = 0.001
 
 
 def check_surroundings(settings: Settings) -> None:
-    """The gateway would find the same faults, but only after the downloads and Ray's start."""
+    """Checks ports, TLS and Redis, which the gateway would do only after the downloads."""
     with ports.bind(settings.host, settings.port, "--port"):
         ports.bind(settings.host, settings.http_port, "--http-port").close()
     ports.check_tls(settings)
@@ -72,7 +72,7 @@ def default_model(kind: str, device: str = "auto") -> str:
 
 
 def settle(settings: Settings, gpus: int) -> Settings:
-    """Chooses the device and the models. Folders become absolute: actors run elsewhere."""
+    """Chooses the device and the models. Folders become absolute: workers run elsewhere."""
     device = settings.device if settings.device != "auto" else "cuda" if gpus else "cpu"
     defaults = [_DEFAULT_MODELS[kind, device] for kind in ("speech", "vision")]
     models = []
@@ -92,7 +92,7 @@ def fetch_models(settings: Settings, *, weights: bool) -> None:
 
 
 def make_plan(settings: Settings, gpus: int) -> PlacementPlan:
-    """For settled settings, and a Ray that has `gpus` free now."""
+    """Plans the replicas of settled settings, for the `gpus` that are free now."""
     models = [
         (settings.replica_config(model), model.replicas or settings.replicas)
         for model in settings.models

@@ -1,4 +1,4 @@
-"""What runs in a worker: one service, and a buffer that carries its log to the launcher."""
+"""What an executor runs: a worker hosts one service, and keeps its log for the launcher."""
 
 import asyncio
 import collections
@@ -6,20 +6,15 @@ import importlib
 import logging
 import os
 import threading
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from model_runtime.config import StartupError
+from model_runtime.config import ReplicaConfig
 from slotstream_protos.transport import RunningService
+
+LogLine = tuple[int, str]  # its level and its text
 
 _PACKAGES = ("slotstream", "cache_daemon", "encoder_svc", "decoder_svc", "model_runtime")
 _MAX_UNREAD_LINES = 10_000
-
-
-@dataclass(frozen=True)
-class LogLine:
-    level: int
-    text: str
 
 
 def log_to(handler: logging.Handler) -> None:
@@ -30,7 +25,7 @@ def log_to(handler: logging.Handler) -> None:
 
 
 def log_to_stderr(*, times: bool = True) -> None:
-    """Does nothing in a program that has already chosen where its log goes."""
+    """Logs to standard error, unless the program has already chosen where its log goes."""
     if logging.getLogger().handlers:
         return
     handler = logging.StreamHandler()
@@ -40,7 +35,7 @@ def log_to_stderr(*, times: bool = True) -> None:
 
 
 class LogBuffer(logging.Handler):
-    """Keeps this process's lines, from any thread, until they are read."""
+    """Keeps this process's lines, from any thread, apart from all that Ray itself prints."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,26 +44,14 @@ class LogBuffer(logging.Handler):
         log_to(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append(LogLine(record.levelno, self.format(record)))
+        self._lines.append((record.levelno, self.format(record)))
         self._written.set()
 
     async def read(self) -> list[LogLine]:
-        """May return no lines: a reader that has died must not wait here for ever."""
+        """Returns the unread lines, or after a while none: the reader may have died."""
         await asyncio.to_thread(self._written.wait, 5.0)
         self._written.clear()
         return [self._lines.popleft() for _ in range(len(self._lines))]
-
-
-@dataclass(frozen=True)
-class ServiceStarted:
-    address: str
-    # Its replica's count when the actor started, kept for a supervisor that has been restarted.
-    restarts: int
-
-
-@dataclass(frozen=True)
-class StartFailed:
-    cause: str
 
 
 class Worker:
@@ -76,11 +59,12 @@ class Worker:
         self._log = LogBuffer()
 
     async def read_log(self) -> list[LogLine]:
-        """Waits for lines that have not been read."""
         return await self._log.read()
 
 
 class ServiceWorker(Worker):
+    """Hosts one service of a replica. A restarted supervisor gets the same answers again."""
+
     role: ClassVar[str]
     module: ClassVar[str]
 
@@ -89,22 +73,17 @@ class ServiceWorker(Worker):
         # It would overrule the replica's own settings, which Ray can add but not take away.
         os.environ.pop("OMP_WAIT_POLICY", None)
         self._starting: asyncio.Task[RunningService] | None = None
-        self._restarts = 0
 
     async def load(self) -> None:
         """Imports the service, which a writer can do while its daemon is still starting."""
-        importlib.import_module(self.module)
+        self._service = importlib.import_module(self.module)
 
-    async def start(self, restarts: int, *arguments: Any) -> ServiceStarted | StartFailed:
-        """Returns once the service is warm. A second call gives the first one's result."""
-        try:
-            if self._starting is None:
-                self._restarts = restarts
-                service = importlib.import_module(self.module)
-                self._starting = asyncio.create_task(service.start(*arguments))
-            return ServiceStarted((await asyncio.shield(self._starting)).address, self._restarts)
-        except StartupError as error:
-            return StartFailed(str(error))
+    async def start(self, restarts: int, *arguments: Any) -> tuple[str, int]:
+        """Returns the warm service's address, and its replica's `restarts` at the first call."""
+        if self._starting is None:
+            self._restarts = restarts
+            self._starting = asyncio.create_task(self._service.start(*arguments))
+        return (await asyncio.shield(self._starting)).address, self._restarts
 
     async def broken(self) -> str:
         """Waits until the service can no longer work, and says why."""
@@ -115,6 +94,16 @@ class ServiceWorker(Worker):
 class CacheDaemonWorker(ServiceWorker):
     role = "cache daemon"
     module = "cache_daemon.service"
+    _free: int | None = None
+
+    async def free_memory(self, config: ReplicaConfig) -> int:
+        """Returns the bytes that were free on the device before this daemon allocated any."""
+        if self._free is None:
+            from cache_daemon.memory import free_memory
+            from model_runtime.devices import choose_runtime
+
+            self._free = await asyncio.to_thread(lambda: free_memory(choose_runtime(config)))
+        return self._free
 
 
 class EncoderWorker(ServiceWorker):
@@ -125,3 +114,6 @@ class EncoderWorker(ServiceWorker):
 class DecoderWorker(ServiceWorker):
     role = "decoder"
     module = "decoder_svc.service"
+
+
+Role = type[ServiceWorker]

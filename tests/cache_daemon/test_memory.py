@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cache_daemon.memory import container_memory, plan_memory
+from cache_daemon.memory import plan_memory, unused_in_container
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig, StartupError
 from model_runtime.devices import Runtime
@@ -19,6 +19,11 @@ def test_slots_follow_the_free_memory_up_to_what_is_useful():
     assert 0 < counts[0] < counts[1] < counts[2] == 16
     assert all(one.layout.total_bytes + one.reserved <= one.free for one in plans)
     assert plan(64e9, "cuda").layout.cross_slots == 128
+
+
+def test_a_replica_plans_with_its_own_bytes_and_never_with_more_than_is_free():
+    assert plan(6e9, memory_bytes=3 * 10**9).free == 3e9
+    assert plan(2e9, memory_bytes=3 * 10**9).free == 2e9
 
 
 def test_the_plan_is_told_in_one_line():
@@ -39,6 +44,6 @@ def test_what_a_container_already_uses_is_not_free(tmp_path):
     (tmp_path / "memory.max").write_text("2000\n")
     (tmp_path / "memory.current").write_text("1500\n")
     (tmp_path / "memory.stat").write_text("anon 1200\ninactive_file 300\n")
-    assert container_memory(tmp_path) == (2000, 800)
+    assert unused_in_container(tmp_path) == 800
     (tmp_path / "memory.max").write_text("max\n")
-    assert min(container_memory(tmp_path)) > 1 << 60
+    assert unused_in_container(tmp_path) > 1 << 60

@@ -19,25 +19,24 @@ GPUS = 2
 
 async def place():
     """For each replica, its memory share and the devices that each of its actors may see."""
-    from slotstream.launcher.executors.ray.executor import Placement, running_actor
+    from slotstream.launcher.executors.ray.executor import RayExecutor
     from slotstream.launcher.workers import CacheDaemonWorker, DecoderWorker, EncoderWorker
 
     models = [{"source": "whisper", "replicas": GPUS + 1}, {"source": "blip"}]
     settings = preflight.settle(load_settings(models=models, ray_address="auto"), GPUS)
     plan = preflight.make_plan(settings, GPUS)
-    placement = Placement(plan, detached=False)
+    executor = RayExecutor(plan, detached=False)
 
-    async def visible_devices(role, replica, config):
-        options = placement.actor_options(replica, config)
-        async with running_actor(role, f"{replica.name}/{role.role}", "", options) as actor:
+    async def visible_devices(role, replica, place):
+        async with executor.spawn(role, f"{replica.name}/{role.role}", "", place) as actor:
             return await actor.call("__ray_call__", lambda _: os.environ["CUDA_VISIBLE_DEVICES"])
 
     async def describe(replica):
-        if (place := await placement.locate(replica)) is None:
+        if (place := await executor.locate(replica)) is None:
             return "waiting"
         roles = (CacheDaemonWorker, EncoderWorker, DecoderWorker)
-        devices = await asyncio.gather(*(visible_devices(r, replica, place[1]) for r in roles))
-        return {"devices": devices, "share": place[1].memory_share}
+        devices = await asyncio.gather(*(visible_devices(r, replica, place) for r in roles))
+        return {"devices": devices, "share": 1 / place.sharers}
 
     return {replica.name: await describe(replica) for replica in plan.replicas}
 

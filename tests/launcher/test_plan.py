@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from model_runtime.config import ReplicaConfig
-from slotstream.launcher.plan import share_out, spread
+from slotstream.launcher.plan import MemoryBudgets, place_on, spread
 
 
 def models(*counts, **options):
@@ -40,19 +40,31 @@ def test_only_a_replica_that_cannot_fit_waits(counts, devices):
     assert max(present) - min(present) <= 1
 
 
-def test_models_on_one_card_split_its_memory():
-    replicas = spread(models(2, 1, device="cuda"), 2)
-    shares = [share_out(replica, replicas, cores=8).memory_share for replica in replicas]
-    assert shares == [0.5, 1.0, 0.5]
+def places(replicas, cores=8, node="node"):
+    return [place_on(replica, replicas, node, "host", cores) for replica in replicas]
+
+
+def test_models_that_start_together_split_what_is_free():
+    budgets = MemoryBudgets()
+    assert [budgets.of(place, 6) for place in places(spread(models(1, 1), 1))] == [3, 3]
+
+
+def test_a_later_start_gets_the_same_bytes_although_its_neighbour_has_allocated():
+    budgets, (first, second) = MemoryBudgets(), places(spread(models(1, 1), 1))
+    assert [budgets.of(first, 6), budgets.of(second, 4), budgets.of(first, 3)] == [3, 3, 3]
+
+
+def test_each_card_and_each_node_has_a_budget_of_its_own():
+    budgets, replicas = MemoryBudgets(), spread(models(2, 1, device="cuda"), 2)
+    assert list(map(budgets.of, places(replicas), [80, 24, 80])) == [40, 24, 40]
+    assert budgets.of(places(replicas, node="other")[0], 16) == 8
 
 
 def test_cpu_replicas_split_the_memory_and_those_of_one_model_the_cores():
     replicas = spread(models(2, 2, device="cpu"), 1)
-    configs = [share_out(replica, replicas, cores=8) for replica in replicas]
-    assert {(config.threads, config.memory_share) for config in configs} == {(4, 0.25)}
-    assert share_out(replicas[0], replicas, cores=1).threads == 1
+    assert {(place.config.threads, place.sharers) for place in places(replicas)} == {(4, 4)}
+    assert places(replicas, cores=1)[0].config.threads == 1
 
 
 def test_threads_that_were_asked_for_are_kept():
-    replicas = spread(models(2, device="cpu", threads=3), 1)
-    assert share_out(replicas[0], replicas, cores=64).threads == 3
+    assert places(spread(models(2, device="cpu", threads=3), 1), 64)[0].config.threads == 3

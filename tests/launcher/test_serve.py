@@ -93,7 +93,7 @@ def reference(served, known={}):  # noqa: B006
 
 
 def actor(name):
-    [process] = living(f"ray::{name}")
+    [process] = living(f"ray::{name}Worker")
     return process
 
 

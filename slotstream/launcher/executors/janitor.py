@@ -1,4 +1,4 @@
-"""A process that outlives the launcher just long enough to clear away its private Ray.
+"""A process that outlives the launcher just long enough to clear away its workers.
 
 It runs as a script and waits for its standard input to close, which happens however the
 launcher ends. So an orderly exit and `kill -9` are cleaned up by the same code.
@@ -7,12 +7,25 @@ launcher ends. So an orderly exit and `kill -9` are cleaned up by the same code.
 import contextlib
 import shutil
 import signal
+import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
 
 import psutil
 
 # Every process of a private Ray inherits this variable, which names the Ray's folder.
 MARK = "RAY_TMPDIR"
+
+
+@contextlib.contextmanager
+def guarded_folder(parent: str | None = None) -> Iterator[str]:
+    """Gives a new folder. At the end it goes, with each process whose `MARK` names it."""
+    folder = tempfile.mkdtemp(prefix="slotstream-", dir=parent)
+    command, pipe = [sys.executable, "-P", __file__, folder], subprocess.PIPE
+    # Leaving the block closes the janitor's input, and waits for it.
+    with subprocess.Popen(command, stdin=pipe, stdout=subprocess.DEVNULL, start_new_session=True):
+        yield folder
 
 
 def _marked(folder: str) -> list[psutil.Process]:

@@ -1,4 +1,7 @@
-"""The service that stays on a cluster: its supervisor, and how it is started and stopped."""
+"""The service that stays on a cluster: its supervisor, and how it is started and stopped.
+
+Call its functions inside `joined_cluster`.
+"""
 
 import asyncio
 import contextlib
@@ -16,30 +19,40 @@ from ray.util import get_placement_group, list_named_actors, remove_placement_gr
 from model_runtime.config import StartupError
 from slotstream.gateway.cluster.directory import ReplicaRecord, open_directory
 from slotstream.launcher import preflight
+from slotstream.launcher.executors import WorkerLost
 from slotstream.launcher.executors.ray.executor import (
     BUNDLE_PREFIX,
     NORMAL_PRIORITY,
     ActorHandle,
-    WorkerLost,
-    first_of,
+    RayExecutor,
 )
 from slotstream.launcher.executors.ray.gateways import SupervisedGateway
 from slotstream.launcher.executors.ray.session import cluster_gpus
 from slotstream.launcher.plan import PlacementPlan
-from slotstream.launcher.supervisor import Supervised, Supervisor, report_failures, wait_started
-from slotstream.launcher.workers import StartFailed, Worker, log_to_stderr
+from slotstream.launcher.supervisor import (
+    Supervised,
+    Supervisor,
+    first_of,
+    report_failures,
+    wait_started,
+)
+from slotstream.launcher.workers import Worker, log_to_stderr
 from slotstream.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_SUPERVISOR = "supervisor"
+# The one node that a cluster cannot lose, and that is never scaled away.
+_ON_THE_HEAD = {"node:__internal_head__": 0.001}
+_ANSWER_SECONDS = 20
+_NOT_RUNNING = "no detached Slotstream runs on this cluster"
 _ADOPTION_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class PartStatus:
     name: str
-    # "ready", "starting", "waiting" (for a node) or "failing".
-    state: str
+    state: str  # "ready", "starting", "waiting" (for a node) or "failing"
     host: str
     restarts: int
     detail: str
@@ -49,16 +62,19 @@ class PartStatus:
 class ServiceStatus:
     serving: bool
     parts: list[PartStatus]
-    # Holds the lines of every actor.
-    log_file: str
+    log_file: str  # holds the lines of every actor
 
 
 class SupervisorActor(Worker):
+    """Supervises replicas and gateways. Ray restarts it, and it adopts the actors that live."""
+
     def __init__(self, settings: Settings, plan: PlacementPlan, token: str) -> None:
         log_to_stderr()  # Which Ray saves in a file.
         super().__init__()
         self._settings = settings
-        self._replicas = Supervisor(plan, token, settings.hang_seconds, detached=True)
+        self._supervisor = Supervisor(
+            RayExecutor(plan, detached=True), token, settings.hang_seconds
+        )
         self._redis = open_directory(settings.redis_url, token) if settings.redis_url else None
         self._gateways: list[SupervisedGateway] = []
         for index in range(settings.gateways):
@@ -71,24 +87,25 @@ class SupervisorActor(Worker):
         self._stopping = asyncio.Event()
         self._task = asyncio.ensure_future(self._run())
 
-    async def wait_warm(self) -> tuple[str, str] | StartFailed:
+    async def wait_warm(self) -> tuple[str, str]:
         """Gives the first gateway's addresses, once it serves every model."""
-        try:
-            await asyncio.gather(wait_started(self._gateways), self._replicas.wait_warm())
-        except StartupError as error:
-            return StartFailed(str(error))
+        first = self._gateways[0]
+        listening = wait_started(self._gateways, lambda: first.ready)
+        await asyncio.gather(listening, self._supervisor.wait_warm())
         await asyncio.gather(*(gateway.call("wait_ready") for gateway in self._gateways))
+        if first.addresses is None:
+            raise StartupError("the gateway died as the service started")
         self._warm.set()
-        return self._gateways[0].addresses or StartFailed("the gateway died as the service started")
+        return first.addresses
 
     async def status(self) -> ServiceStatus:
         parts = []
         for gateway in self._gateways:
             listening = "gRPC on {}, HTTP on {}".format(*gateway.addresses or ("", ""))
-            parts.append(_status(gateway.name, gateway, listening if gateway.ready else ""))
-        for replica in self._replicas.all:
-            parts.append(_status(replica.planned.name, replica, replica.planned.config.source))
-        serving = self._replicas.serving and any(gateway.ready for gateway in self._gateways)
+            parts.append(_status(gateway, listening if gateway.ready else ""))
+        for replica in self._supervisor.replicas:
+            parts.append(_status(replica, replica.planned.config.source))
+        serving = self._supervisor.serving and any(gateway.ready for gateway in self._gateways)
         return ServiceStatus(serving, parts, ray._private.worker.global_worker.get_err_file_path())
 
     async def stop(self) -> None:
@@ -103,7 +120,7 @@ class SupervisorActor(Worker):
             await asyncio.gather(*(gateway.adopt() for gateway in self._gateways))
             await first_of(
                 self._stopping.wait(),
-                self._replicas.run(),
+                self._supervisor.run(),
                 *(gateway.run() for gateway in self._gateways),
                 self._keep_published(),
                 self._report_failures(),
@@ -115,13 +132,13 @@ class SupervisorActor(Worker):
     async def _report_failures(self) -> None:
         if not self._restarted:
             await self._warm.wait()  # Until then, a failure is the error of `serve`.
-        await report_failures([*self._gateways, *self._replicas.all])
+        await report_failures([*self._gateways, *self._supervisor.replicas])
 
     async def _keep_published(self) -> None:
         if self._restarted:
             # To publish a living replica as not ready would make gateways give up its windows.
             await asyncio.sleep(_ADOPTION_SECONDS)
-        await self._replicas.keep_published(self._publish)
+        await self._supervisor.keep_published(self._publish)
 
     async def _publish(self, records: Sequence[ReplicaRecord]) -> None:
         if self._redis is not None:
@@ -130,17 +147,10 @@ class SupervisorActor(Worker):
             await self._gateways[0].call("publish", records, seconds=2)
 
 
-def _status(name: str, part: Supervised, detail: str) -> PartStatus:
+def _status(part: Supervised, detail: str) -> PartStatus:
     states = {"ready": part.ready, "waiting": part.waiting, "failing": part.failure}
     state = next((state for state, holds in states.items() if holds), "starting")
-    return PartStatus(name, state, part.host or "", part.restarts, part.failure or detail)
-
-
-_SUPERVISOR = "supervisor"
-# The one node that a cluster cannot lose, and that is never scaled away.
-_ON_THE_HEAD = {"node:__internal_head__": 0.001}
-_ANSWER_SECONDS = 20
-_NOT_RUNNING = "no detached Slotstream runs on this cluster"
+    return PartStatus(part.name, state, part.host or "", part.restarts, part.failure or detail)
 
 
 def start(settings: Settings) -> tuple[str, str]:
@@ -189,14 +199,12 @@ def stop() -> None:
 async def _wait_warm(supervisor: ActorHandle) -> tuple[str, str]:
     relay = asyncio.create_task(supervisor.relay_log())
     try:
-        result: tuple[str, str] | StartFailed = await supervisor.call("wait_warm")
+        addresses: tuple[str, str] = await supervisor.call("wait_warm")
+        return addresses
     except WorkerLost as lost:
         raise StartupError(str(lost)) from lost
     finally:
         relay.cancel()
-    if isinstance(result, StartFailed):
-        raise StartupError(result.cause)
-    return result
 
 
 def _find_supervisor() -> Any:

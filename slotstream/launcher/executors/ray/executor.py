@@ -5,31 +5,80 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NoReturn, TypeVar
+from typing import Any
 
-import grpc
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util import get_placement_group, placement_group, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from model_runtime.config import PROCESS_ENVIRONMENT, ReplicaConfig
-from slotstream.launcher.plan import PlacementPlan, PlannedReplica, share_out
+from model_runtime.config import PROCESS_ENVIRONMENT, StartupError
+from slotstream.launcher.executors import Spawned, WorkerLost
+from slotstream.launcher.plan import Place, PlacementPlan, PlannedReplica, place_on
+from slotstream.launcher.workers import Worker
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
-
-# An actor is hung after this many probes in a row. Counting them, rather than time, keeps a
-# supervisor that was itself suspended from blaming its actors.
-_PROBES = 4
+BUNDLE_PREFIX = "slotstream-bundle-"
+# Ray would run an actor at niceness 15, where any other busy program starves it.
+NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
+# Any fraction pins an actor to its bundle's GPU.
+_GPU_FRACTION = 0.001
+# How long Ray gets to place the bundles that fit, before the others count as waiting.
+_SETTLE_SECONDS = 3.0
 _NAME_SECONDS = 30
 
 
-class WorkerLost(Exception):
-    """The actor has to be replaced. The message is a whole line that says why."""
+class RayExecutor:
+    """Reserves each bundle as a placement group, so that one that waits holds up no other."""
+
+    def __init__(self, plan: PlacementPlan, *, detached: bool) -> None:
+        self.plan = plan
+        self._lifetime = "detached" if detached else None
+        self._groups = [self._reserve(bundle) for bundle in range(plan.bundles)]
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while None in self._nodes() and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def spawn(self, kind: type[Worker], name: str, title: str, place: Place) -> Spawned:
+        # Ray would leave an actor one thread.
+        threads = {"OMP_NUM_THREADS": str(place.config.threads)}
+        options = {
+            "runtime_env": {"env_vars": PROCESS_ENVIRONMENT | NORMAL_PRIORITY | threads},
+            "num_cpus": 0,
+            "num_gpus": _GPU_FRACTION if "GPU" in self.plan.resources else 0,
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._groups[place.bundle], 0),
+            "lifetime": self._lifetime,
+        }
+        return running_actor(kind, name, title, options)
+
+    async def locate(self, replica: PlannedReplica) -> Place | None:
+        nodes = await asyncio.to_thread(self._nodes)
+        here = nodes[replica.bundle]
+        for node in await asyncio.to_thread(ray.nodes):
+            if node["NodeID"] == here and node["Alive"]:
+                on_node = [other for other in self.plan.replicas if nodes[other.bundle] == here]
+                cores = int(node["Resources"].get("CPU", 1))
+                return place_on(replica, on_node, node["NodeID"], node["NodeManagerAddress"], cores)
+        return None
+
+    def _reserve(self, bundle: int) -> Any:
+        name = f"{BUNDLE_PREFIX}{bundle}"
+        try:
+            return get_placement_group(name)  # A restarted supervisor finds it in place.
+        except ValueError:
+            return placement_group(
+                [self.plan.resources], strategy="SPREAD", name=name, lifetime=self._lifetime
+            )
+
+    def _nodes(self) -> list[str | None]:
+        tables = [placement_group_table(group) for group in self._groups]
+        return [
+            table["bundles_to_node_id"][0] if table["state"] == "CREATED" else None
+            for table in tables
+        ]
 
 
 class ActorHandle:
@@ -41,6 +90,8 @@ class ActorHandle:
         try:
             return await getattr(self.handle, method).remote(*arguments)
         except RayTaskError as error:
+            if isinstance(error.cause, StartupError):
+                raise WorkerLost(str(error.cause)) from error
             logger.error("%s", error.traceback_str)
             raise WorkerLost(f"{self.title} failed: {error.cause!r}") from error
         except RayActorError as error:
@@ -48,28 +99,11 @@ class ActorHandle:
         except RayError as error:
             raise WorkerLost(f"{self.title} was lost: {str(error).splitlines()[0]}") from error
 
-    async def probe_until_hung(
-        self, probe: Callable[[], Awaitable[object]], hang_seconds: float
-    ) -> NoReturn:
-        period = hang_seconds / _PROBES
-        missed = 0
-        while missed < _PROBES:
-            try:
-                await asyncio.wait_for(probe(), period)
-                missed = 0
-            except TimeoutError:
-                missed += 1
-                continue
-            except grpc.RpcError:
-                missed += 1
-            await asyncio.sleep(period)
-        raise WorkerLost(f"{self.title} has not answered for {hang_seconds:g} s")
-
     async def relay_log(self) -> None:
         with contextlib.suppress(RayError):
             while True:
-                for line in await self.handle.read_log.remote():
-                    logger.log(line.level, "%s", line.text)
+                for level, text in await self.handle.read_log.remote():
+                    logger.log(level, "%s", text)
 
 
 @contextlib.asynccontextmanager
@@ -92,7 +126,7 @@ async def running_actor(
 
 @functools.cache
 def _thread_of(name: str) -> ThreadPoolExecutor:
-    """A name's starts and kills run to their end, and in turn, even if their life is cancelled."""
+    """Runs a name's starts and kills in turn, and to their end even if the caller is cancelled."""
     return ThreadPoolExecutor(1, name)
 
 
@@ -105,80 +139,3 @@ def _spawn(kind: type, name: str, options: dict[str, Any], arguments: tuple[Any,
             return actor_class.remote(*arguments)
         time.sleep(0.05)
     return actor_class.remote(*arguments)
-
-
-async def first_of(*coroutines: Coroutine[Any, Any, Result]) -> Result:
-    """Ends as the first of them does, once the others have been cancelled."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return min(done, key=tasks.index).result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-
-def pause_after(failures: int) -> float:
-    """Seconds to wait before the next start, after `failures` starts in a row have failed."""
-    return min(2.0 ** min(failures, 6) - 1, 30.0)
-
-
-BUNDLE_PREFIX = "slotstream-bundle-"
-# Ray would run an actor at niceness 15, where any other busy program starves it.
-NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
-# Any fraction pins an actor to its bundle's GPU. Memory is divided by `memory_share`.
-_GPU_FRACTION = 0.001
-# How long Ray gets to place the bundles that fit, before the others count as waiting.
-_SETTLE_SECONDS = 3.0
-
-
-class Placement:
-    """Each bundle is a placement group of its own, so that one that waits holds up no other."""
-
-    def __init__(self, plan: PlacementPlan, *, detached: bool) -> None:
-        self._plan = plan
-        self._lifetime = "detached" if detached else None
-        self._groups = [self._reserve(bundle) for bundle in range(plan.bundles)]
-        deadline = time.monotonic() + _SETTLE_SECONDS
-        while None in self._nodes() and time.monotonic() < deadline:
-            time.sleep(0.02)
-
-    def actor_options(self, replica: PlannedReplica, config: ReplicaConfig) -> dict[str, Any]:
-        group = self._groups[replica.bundle]
-        # Ray would leave an actor one thread.
-        threads = {"OMP_NUM_THREADS": str(config.threads)}
-        return {
-            "runtime_env": {"env_vars": PROCESS_ENVIRONMENT | NORMAL_PRIORITY | threads},
-            "num_cpus": 0,
-            "num_gpus": _GPU_FRACTION if "GPU" in self._plan.resources else 0,
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0),
-            "lifetime": self._lifetime,
-        }
-
-    async def locate(self, replica: PlannedReplica) -> tuple[str, ReplicaConfig] | None:
-        """The replica's host and its share of that node, or None while its bundle waits."""
-        nodes = await asyncio.to_thread(self._nodes)
-        here = nodes[replica.bundle]
-        for node in await asyncio.to_thread(ray.nodes):
-            if node["NodeID"] == here and node["Alive"]:
-                on_node = [other for other in self._plan.replicas if nodes[other.bundle] == here]
-                cores = int(node["Resources"].get("CPU", 1))
-                return node["NodeManagerAddress"], share_out(replica, on_node, cores)
-        return None
-
-    def _reserve(self, bundle: int) -> Any:
-        name = f"{BUNDLE_PREFIX}{bundle}"
-        try:
-            return get_placement_group(name)  # A restarted supervisor finds it in place.
-        except ValueError:
-            return placement_group(
-                [self._plan.resources], strategy="SPREAD", name=name, lifetime=self._lifetime
-            )
-
-    def _nodes(self) -> list[str | None]:
-        tables = [placement_group_table(group) for group in self._groups]
-        return [
-            table["bundles_to_node_id"][0] if table["state"] == "CREATED" else None
-            for table in tables
-        ]

@@ -10,17 +10,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from model_runtime.config import StartupError
 from slotstream.gateway.cluster.directory import ReplicaRecord
-from slotstream.launcher.executors.ray.executor import (
-    NORMAL_PRIORITY,
-    ActorHandle,
-    WorkerLost,
-    first_of,
-    pause_after,
-    running_actor,
-)
-from slotstream.launcher.workers import StartFailed, Worker
+from slotstream.launcher.executors import WorkerLost
+from slotstream.launcher.executors.ray.executor import NORMAL_PRIORITY, ActorHandle, running_actor
+from slotstream.launcher.supervisor import Supervised, first_of, probe_until_hung
+from slotstream.launcher.workers import Worker
 from slotstream.settings import Settings
 
 if TYPE_CHECKING:
@@ -36,17 +30,14 @@ class GatewayWorker(Worker):
         self._name = name
         self._starting: asyncio.Task[RunningGateway] | None = None
 
-    async def start(self) -> tuple[str, str] | StartFailed:
+    async def start(self) -> tuple[str, str]:
         """Gives the gRPC and HTTP addresses. A second call gives the first one's result."""
         if self._starting is None:
             server = importlib.import_module("slotstream.gateway.server")
             host = ray.util.get_node_ip_address()
             start = server.start_gateway(*self._arguments, name=self._name, peer_host=host)
             self._starting = asyncio.create_task(start)
-        try:
-            gateway = await self._running()
-        except StartupError as error:
-            return StartFailed(str(error))
+        gateway = await self._running()
         return gateway.address, gateway.http_address
 
     async def node(self) -> str:
@@ -72,28 +63,19 @@ class GatewayWorker(Worker):
         return await asyncio.shield(self._starting)
 
 
-class SupervisedGateway:
+class SupervisedGateway(Supervised):
     """Keeps one gateway running, on the node that it had before if that still lives."""
 
     def __init__(
         self, name: str, settings: Settings, token: str, peers: list["SupervisedGateway"]
     ) -> None:
-        self.name = name
+        super().__init__(name)
         self.node: str | None = None
-        self.host: str | None = None
         self.addresses: tuple[str, str] | None = None
-        self.waiting = False
-        self.failure: str | None = None
-        self.restarts = 0
         self._settings = settings
         self._token = token
         self._peers = peers
         self._actor: ActorHandle | None = None  # while it listens
-        self._failed_starts = 0
-
-    @property
-    def ready(self) -> bool:
-        return self._actor is not None
 
     async def adopt(self) -> None:
         """Learns its node from the actor, if one has outlived the last supervisor."""
@@ -102,7 +84,7 @@ class SupervisedGateway:
             self.node = await asyncio.wait_for(actor.call("node"), self._settings.hang_seconds)
 
     async def call(self, method: str, *arguments: Any, seconds: float | None = None) -> None:
-        """Does nothing if the gateway is away or silent: `run` sees to that."""
+        """Calls the gateway, unless it is away or silent: `run` sees to that."""
         if self._actor is not None:
             with contextlib.suppress(WorkerLost, TimeoutError):
                 await asyncio.wait_for(self._actor.call(method, *arguments), seconds)
@@ -121,8 +103,8 @@ class SupervisedGateway:
             async with running_actor(
                 GatewayWorker, self.name, self.name, options, *arguments
             ) as actor:
-                await self._live(actor)
-            await asyncio.sleep(pause_after(self._failed_starts))
+                await self._run_worker(actor)
+            await self._back_off()
 
     async def _wait_for_node(self) -> str:
         while True:
@@ -139,21 +121,19 @@ class SupervisedGateway:
             self.host, self.waiting = None, True
             await asyncio.sleep(1)
 
-    async def _live(self, actor: ActorHandle) -> None:
+    async def _run_worker(self, actor: ActorHandle) -> None:
         try:
-            started = await actor.call("start")
-            if isinstance(started, StartFailed):
-                raise WorkerLost(started.cause)
+            self.addresses = await actor.call("start")
         except WorkerLost as lost:
             self.failure = str(lost)
             self._failed_starts += 1
             return
-        self._actor, self.addresses, self.failure, self._failed_starts = actor, started, None, 0
+        self._actor, self.ready, self.failure, self._failed_starts = actor, True, None, 0
         try:
-            probes = actor.probe_until_hung(lambda: actor.call("node"), self._settings.hang_seconds)
-            await first_of(actor.call("outlive"), probes)
+            hung = probe_until_hung(actor, lambda: actor.call("node"), self._settings.hang_seconds)
+            await first_of(actor.call("outlive"), hung)
         except WorkerLost as lost:
-            logger.warning("Replacing an actor: %s", lost)
+            logger.warning("Replacing a worker: %s", lost)
         finally:
-            self._actor = self.addresses = None
+            self._actor, self.ready, self.addresses = None, False, None
             self.restarts += 1

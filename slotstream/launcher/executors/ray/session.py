@@ -8,8 +8,6 @@ import logging
 import os
 import secrets
 import socket
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +15,9 @@ from typing import Any
 import psutil
 
 from model_runtime.config import StartupError
-from slotstream.launcher.executors import janitor
+from slotstream.launcher import preflight
+from slotstream.launcher.executors import Executor, janitor
+from slotstream.settings import Settings
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -57,11 +57,12 @@ def confine_to_loopback() -> None:
 
 @contextlib.contextmanager
 def private_ray(gpus: int = 0) -> Iterator[None]:
-    """Its processes die with the calling thread, so call it from one that lasts."""
+    """Starts a Ray on loopback. It dies with the calling thread, so use one that lasts."""
     confine_to_loopback()
     import ray
 
-    with _guarded_folder() as folder:
+    short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
+    with janitor.guarded_folder(None if short else "/tmp") as folder:
         try:
             with _marking_children(folder):
                 _start(folder, gpus)
@@ -90,6 +91,24 @@ def joined_cluster(address: str, namespace: str | None = None) -> Iterator[None]
         yield
     finally:
         ray.shutdown()
+
+
+@contextlib.contextmanager
+def ray_executor(settings: Settings) -> Iterator[tuple[Settings, Executor]]:
+    """Gives the settled settings and an executor, on the cluster that they name or a new Ray."""
+    with contextlib.ExitStack() as stack:
+        if settings.ray_address is None:
+            gpus = preflight.local_gpus(settings.device)
+            settings = preflight.settle(settings, gpus)
+            plan = preflight.make_plan(settings, gpus)
+            preflight.fetch_models(settings, weights=True)
+            stack.enter_context(private_ray(gpus))
+        else:
+            stack.enter_context(joined_cluster(settings.ray_address))
+            settings, plan = preflight.plan_for_cluster(settings, *cluster_gpus())
+        from slotstream.launcher.executors.ray.executor import RayExecutor
+
+        yield settings, RayExecutor(plan, detached=False)
 
 
 def cluster_gpus() -> tuple[int, int]:
@@ -139,20 +158,6 @@ def _init(**options: Any) -> None:
     # Ray would report each dead actor on standard output, which is for results.
     ray._private.worker._worker_logs_enabled = False
     ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
-
-
-@contextlib.contextmanager
-def _guarded_folder() -> Iterator[str]:
-    short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
-    folder = tempfile.mkdtemp(prefix="slotstream-", dir=None if short else "/tmp")
-    # Leaving the block closes the janitor's input, and waits for it.
-    with subprocess.Popen(
-        [sys.executable, "-P", janitor.__file__, folder],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        start_new_session=True,
-    ):
-        yield folder
 
 
 @contextlib.contextmanager
