@@ -9,9 +9,9 @@ import transformers
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from model_runtime.config import ModelSpec
+from model_runtime.config import SAMPLE_RATE, ModelSpec
 from model_runtime.families.blip import BlipSpec
-from model_runtime.families.whisper import SAMPLE_RATE, WhisperSpec
+from model_runtime.families.whisper import WhisperSpec
 
 _TIMESTAMPS = 1501
 _WHISPER_SPECIALS = (

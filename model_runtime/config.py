@@ -12,6 +12,7 @@ class InvalidInput(ValueError):
     """A request's media or parameters cannot be run. Its message is for the client."""
 
 
+SAMPLE_RATE = 16_000  # of all audio that reaches an encoder
 # Tokens that a step keeps for each row, and so the largest top_k.
 CANDIDATES = 64
 MAX_BEAMS = 16
@@ -66,6 +67,38 @@ class ModelSpec:
     def text_token_ids(self) -> range:
         """The part of the vocabulary in which text is written."""
         return range(self.vocab_size)
+
+    @property
+    def abilities(self) -> list[str]:
+        """What requests may ask of the model, in the words of ListModels."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechSpec(ModelSpec):
+    kind = "speech"
+
+    window_samples: int  # the most that one encoder pass takes
+    seconds_per_position: float  # of the encoder's output
+    languages: dict[str, int]  # token by code, such as "en"; empty if it knows only English
+    translates: bool
+
+    @property
+    def abilities(self) -> list[str]:
+        optional = {"translate": self.translates, "detect_language": bool(self.languages)}
+        return ["transcribe", "word_timestamps", "live", *filter(optional.get, optional)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionSpec(ModelSpec):
+    kind = "vision"
+
+    image_size: int
+    resample: int  # one of Pillow's filters
+
+    @property
+    def abilities(self) -> list[str]:
+        return ["caption"]
 
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]

@@ -16,11 +16,10 @@ from transformers.audio_utils import mel_filter_bank
 
 from cache_daemon.kv_cache import KVCache
 from encoder_svc.layers import CrossProjection, EncoderInput, EncoderLayer, EncoderOutput
-from model_runtime.config import InvalidInput, ReplicaConfig
+from model_runtime.config import SAMPLE_RATE, InvalidInput, ReplicaConfig
 from model_runtime.devices import Runtime
 from model_runtime.families.whisper import (
     HOP,
-    SAMPLE_RATE,
     SAMPLES_PER_POSITION,
     SECONDS_PER_POSITION,
     WINDOW_SAMPLES,

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from model_runtime.config import ModelSpec, TransformerConfig
+from model_runtime.config import TransformerConfig, VisionSpec
 from model_runtime.folder import Folder
 
 # transformers leaves out of config.json what equals its defaults.
@@ -30,13 +30,10 @@ _BICUBIC = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class BlipSpec(ModelSpec):
+class BlipSpec(VisionSpec):
     family = "blip"
-    kind = "vision"
 
-    image_size: int
     patch_size: int
-    resample: int  # one of Pillow's filters
     image_mean: tuple[float, ...]
     image_std: tuple[float, ...]
 

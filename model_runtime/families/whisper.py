@@ -7,10 +7,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from model_runtime.config import ModelSpec, Timestamps, TransformerConfig
+from model_runtime.config import SAMPLE_RATE, SpeechSpec, Timestamps, TransformerConfig
 from model_runtime.folder import Folder
 
-SAMPLE_RATE = 16_000
 HOP = 160  # samples for each log-mel frame
 WINDOW_SAMPLES = 30 * SAMPLE_RATE
 SAMPLES_PER_POSITION = 2 * HOP  # of the encoder; also the step between timestamp tokens
@@ -20,16 +19,11 @@ _MOST_GUESSED_HEADS = 48  # Alignment keeps about 1 MB for each.
 
 
 @dataclass(frozen=True, kw_only=True)
-class WhisperSpec(ModelSpec):
+class WhisperSpec(SpeechSpec):
     family = "whisper"
-    kind = "speech"
 
     timestamps: Timestamps
     num_mel_bins: int
-    # Token by code, such as "en". Empty for an English-only model, whose prompt names neither a
-    # language nor a task.
-    languages: dict[str, int]
-    translates: bool
     transcribe_token: int
     translate_token: int
     previous_token: int  # <|startofprev|>
@@ -76,6 +70,8 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
             max_initial=generation.get("max_initial_timestamp_index") or 50,
         ),
         alignment_heads=_alignment_heads(generation, decoder),
+        window_samples=WINDOW_SAMPLES,
+        seconds_per_position=SECONDS_PER_POSITION,
         num_mel_bins=config["num_mel_bins"],
         languages=_languages(tokenizer) if multilingual else {},
         translates=multilingual and _has_learnt_to_translate(config, generation),

@@ -8,12 +8,13 @@ from typing import BinaryIO
 import grpc
 
 from slotstream.errors import SlotstreamError, invalid
-from slotstream.gateway import speech, vision
+from slotstream.gateway import vision
 from slotstream.gateway.admin.metrics import Metrics
 from slotstream.gateway.admin.service import Admin, OwnRequests
 from slotstream.gateway.auth import Caller, Keys
 from slotstream.gateway.cluster.directory import Directory, GatewayRecord
 from slotstream.gateway.cluster.peers import Peers
+from slotstream.gateway.families import ADAPTERS
 from slotstream.gateway.models import ModelRegistry
 from slotstream.gateway.replicas.router import Router
 from slotstream.gateway.requests import uploads
@@ -21,6 +22,8 @@ from slotstream.gateway.requests.admission import Admission, already_running, re
 from slotstream.gateway.requests.request import Kind, Request
 from slotstream.gateway.requests.tasks import closing
 from slotstream.gateway.requests.uploads import MAX_OPTIONS_BYTES
+from slotstream.gateway.speech.file import transcribe_file
+from slotstream.gateway.speech.live import transcribe_live
 from slotstream.settings import Settings
 from slotstream_protos.v1.admin_pb2 import ReplicaStats
 from slotstream_protos.v1.events_pb2 import Event, Started
@@ -64,9 +67,9 @@ class Gateway:
         size: int | None = None,
     ) -> AsyncGenerator[Event, None]:
         request = self._request(caller, "transcribe", options, size)
-        checked = speech.read_options(request.model, options)
+        adapter = ADAPTERS[request.model.spec.family](request.model, options)
         work = _on_upload(
-            request, chunks, size, lambda file: speech.transcribe_file(request, checked, file)
+            request, chunks, size, lambda file: transcribe_file(request, adapter, file)
         )
         async with self._running(request, work) as events:
             async for event in events:
@@ -80,9 +83,9 @@ class Gateway:
         chunks: AsyncIterator[bytes],
     ) -> AsyncGenerator[Event, None]:
         request = self._request(caller, "live", options, None)
-        checked = speech.read_options(request.model, options)
+        adapter = ADAPTERS[request.model.spec.family](request.model, options)
         chunks = uploads.with_timeout(chunks, self.settings.upload_timeout)
-        work = speech.transcribe_live(request, checked, mode, chunks)
+        work = transcribe_live(request, adapter, mode, chunks)
         async with self._running(request, work) as events:
             async for event in events:
                 yield event
@@ -95,9 +98,9 @@ class Gateway:
         size: int | None = None,
     ) -> AsyncGenerator[Event, None]:
         request = self._request(caller, "caption", options, size)
-        checked = vision.read_options(request.model, options)
+        adapter = ADAPTERS[request.model.spec.family](request.model, options)
         work = _on_upload(
-            request, chunks, size, lambda file: vision.caption(request, checked, file)
+            request, chunks, size, lambda file: vision.caption(request, adapter, file)
         )
         async with self._running(request, work) as events:
             async for event in events:

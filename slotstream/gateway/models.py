@@ -8,8 +8,7 @@ import grpc
 from tokenizers import Tokenizer
 
 from model_runtime.checkpoint import open_checkpoint
-from model_runtime.config import MAX_BEAMS, ModelSpec
-from model_runtime.families.whisper import WhisperSpec
+from model_runtime.config import MAX_BEAMS, ModelSpec, SpeechSpec
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.requests.uploads import MAX_MESSAGE_BYTES
 from slotstream.settings import ModelEntry, Settings
@@ -74,6 +73,7 @@ class ModelRegistry:
             aliases=names[1:],
             kind=spec.kind,
             family=spec.family,
+            abilities=spec.abilities,
             is_default=self._defaults[spec.kind] is model,
             ready_replicas=replicas,
             limits=models_pb2.ModelLimits(
@@ -83,13 +83,9 @@ class ModelRegistry:
                 max_message_bytes=min(MAX_MESSAGE_BYTES, settings.max_upload_bytes),
             ),
         )
-        if isinstance(spec, WhisperSpec):
-            described.abilities.extend(["transcribe", "word_timestamps", "live"])
-            described.abilities.extend(["translate"] if spec.translates else [])
-            described.abilities.extend(["detect_language"] if spec.languages else [])
+        if isinstance(spec, SpeechSpec):
             described.languages.extend(spec.languages or ["en"])
             described.limits.max_audio_seconds = settings.max_audio_seconds
         else:
-            described.abilities.append("caption")
             described.limits.max_image_pixels = settings.max_image_pixels
         return described

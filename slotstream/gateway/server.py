@@ -9,11 +9,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from slotstream.gateway import ports, rpc, speech
+from slotstream.gateway import ports, rpc
 from slotstream.gateway.cluster.directory import Directory, open_directory
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.http import create_app
 from slotstream.gateway.models import ModelRegistry
+from slotstream.gateway.speech import vad
 from slotstream.settings import Settings
 from slotstream_protos.transport import listen
 
@@ -40,7 +41,7 @@ async def start_gateway(
         on_failure.enter_context(http_port)
         registry = await asyncio.to_thread(ModelRegistry, settings.models)
         if any(model.spec.kind == "speech" for model in registry):
-            await asyncio.to_thread(speech.warm_up)
+            await asyncio.to_thread(vad.warm_up)
         gateway = Gateway(settings, registry, token, name)
         directory = open_directory(settings.redis_url, token)
         running = RunningGateway(gateway, directory, grpc_port, http_port)

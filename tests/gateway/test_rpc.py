@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from model_runtime.config import StartupError
-from slotstream.gateway import speech
+from slotstream.gateway import core
 from slotstream.gateway.requests.uploads import MAX_MESSAGE_BYTES
 from slotstream_protos.v1 import models_pb2, speech_pb2, vision_pb2
 from tests.support import media
@@ -126,7 +126,7 @@ def test_a_bug_of_ours_ends_one_request_and_shows_only_in_the_log(
 
     api = serve()
     with monkeypatch.context() as patch, fails("INTERNAL", "request unlucky failed inside"):
-        patch.setattr(speech, "transcribe_file", broken)
+        patch.setattr(core, "transcribe_file", broken)
         api.transcribe(request_id="unlucky")
     assert "a private detail" in caplog.text
     assert check_sound(api) == {"INTERNAL": 1}

@@ -27,7 +27,7 @@ from slotstream.gateway.http import forms, replies
 from slotstream.gateway.http.access import TheCaller, TheGateway
 from slotstream.gateway.http.errors import BadField
 from slotstream.gateway.requests.results import collect_caption, collect_transcript
-from slotstream.gateway.speech.language_names import language_name
+from slotstream.gateway.speech.options import language_name
 from slotstream_protos.v1.events_pb2 import Event
 
 _Format = Literal["json", "text", "srt", "vtt", "verbose_json"]
@@ -95,7 +95,7 @@ async def _answer(
 def _take_openai_fields(form: forms.Form, format: str, options: dict[str, Any]) -> None:
     for name in _REFUSED:
         if form.take(name, str):
-            raise BadField(name, "is not supported by Whisper models")
+            raise BadField(name, "is not supported by this server's models")
     form.take("chunking_strategy", str)  # Audio is always cut at pauses.
     options["hotwords"] = form.take("keywords", Sequence[str], options["hotwords"])
     candidates = form.take("languages", Sequence[str], options["language_candidates"])

@@ -8,7 +8,7 @@ from typing import BinaryIO, Self
 import av
 import numpy as np
 
-from model_runtime.families.whisper import SAMPLE_RATE
+from model_runtime.config import SAMPLE_RATE
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.media.frames import Clock, Lost, read_frames
 from slotstream.gateway.media.samples import (

@@ -6,7 +6,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from model_runtime.families.whisper import SAMPLE_RATE
+from model_runtime.config import SAMPLE_RATE
 from slotstream.errors import invalid
 from slotstream_protos.v1 import speech_pb2
 

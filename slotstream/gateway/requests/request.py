@@ -5,9 +5,8 @@ import contextlib
 import hashlib
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from types import TracebackType
-from typing import Literal, Self
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import Literal, TypeVar
 
 import grpc
 
@@ -32,6 +31,12 @@ Kind = Literal["transcribe", "live", "caption"]
 # A window that kills every replica it meets must not go round for ever.
 _ATTEMPTS = 4
 _LEASE_STATES = ("decoding", "encoding", "queued")
+# Events that wait for a slow client before the pipeline does.
+UNREAD_EVENTS = 256
+# A client cancels its call when its own clock says that the deadline has come.
+_CLOCK_SLACK = 0.1
+
+_Result = TypeVar("_Result")
 
 
 class Request:
@@ -85,12 +90,17 @@ class Request:
     def count_fallback(self) -> None:
         self._metrics.fallbacks.labels(self.model.name).inc()
 
-    def count_retry(self) -> None:
-        """`attempts` calls this by itself."""
-        self._metrics.retries.labels(self.model.name).inc()
-
-    def attempts(self) -> "Attempts":
-        return Attempts(self)
+    async def retrying(self, attempt: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Runs a window's work, and runs it again if its replica is lost."""
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return await attempt()
+            except ReplicaLost:
+                if self.error:
+                    raise
+                log.warning("request %s lost a replica; its window runs again", self.id)
+                self._metrics.retries.labels(self.model.name).inc()
+        return await attempt()
 
     @contextlib.asynccontextmanager
     async def lease(
@@ -140,51 +150,6 @@ class Request:
     def _count_tokens(self, count: int) -> None:
         self.tokens += count
         self._metrics.tokens.labels(self.model.name).inc(count)
-
-
-class Attempts:
-    """Runs a window again when its replica is lost:
-
-    async for attempt in request.attempts():
-        with attempt:
-            async with request.lease(media) as lease: ...
-    """
-
-    def __init__(self, request: Request) -> None:
-        self.number = 0  # of this attempt, from 1
-        self._request = request
-        self._again = True
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Self:
-        if not self._again:
-            raise StopAsyncIteration
-        self._again = False
-        self.number += 1
-        return self
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> bool:
-        lost = isinstance(error, ReplicaLost) or (
-            isinstance(error, ExceptionGroup) and error.split(ReplicaLost)[1] is None
-        )
-        self._again = lost and self.number < _ATTEMPTS and self._request.error is None
-        if self._again:
-            log.warning("request %s lost a replica; its window runs again", self._request.id)
-            self._request.count_retry()
-        return self._again
-
-
-# Events that wait for a slow client before the pipeline does.
-UNREAD_EVENTS = 256
-# A client cancels its call when its own clock says that the deadline has come.
-_CLOCK_SLACK = 0.1
 
 
 class Run:

@@ -11,17 +11,17 @@ from typing import BinaryIO
 
 import numpy as np
 
-from model_runtime.families.whisper import SAMPLE_RATE, WINDOW_SAMPLES
+from model_runtime.config import SAMPLE_RATE
 from slotstream.gateway.media.audio import AudioReader
 from slotstream.gateway.media.samples import Samples
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.requests.tasks import StreamingTask, cancel
-from slotstream.gateway.speech.options import SpeechOptions
+from slotstream.gateway.speech.adapter import SpeechAdapter
 from slotstream.gateway.speech.transcriber import Transcriber
 from slotstream.gateway.speech.transcript import TranscriptBuilder, Update
 from slotstream.gateway.speech.vad import SileroVad
-from slotstream.gateway.speech.windows import FILE, UNTIMED_FILE, Endpointing, Segmenter, Window
-from slotstream.gateway.text.deltas import TranscriptDraft
+from slotstream.gateway.speech.windows import Endpointing, Segmenter, Window
+from slotstream.gateway.text.detokenizer import TranscriptDraft
 from slotstream_protos.v1.events_pb2 import Event
 
 
@@ -41,6 +41,7 @@ class Recording:
         self._segmenters = [Segmenter(endpointing, channel) for channel in range(channels)]
         self._vads = [SileroVad() if vad else None for _ in range(channels)]
         self._glance = vad and glance and channels == 1
+        self._longest = round(endpointing.longest * SAMPLE_RATE)
         self._samples = 0
         self._waiting: list[tuple[int, int, Window]] = []  # a heap by offset and channel
 
@@ -52,7 +53,7 @@ class Recording:
     def steps(self) -> Iterator[list[Window]]:
         """The windows that each block completes, so that hours of silence can be interrupted."""
         head = self._read_head()
-        if self._glance and 0 < sum(block.shape[1] for block in head) <= WINDOW_SAMPLES:
+        if self._glance and 0 < sum(block.shape[1] for block in head) <= self._longest:
             clip = np.concatenate([block[0] for block in head])
             if SileroVad().speaks_throughout(clip):
                 self._samples = len(clip)
@@ -72,7 +73,7 @@ class Recording:
         for block in self._blocks:
             head.append(block)
             length += block.shape[1]
-            if length > WINDOW_SAMPLES:
+            if length > self._longest:
                 break
         return head
 
@@ -88,7 +89,7 @@ class Recording:
 
 
 async def transcribe_file(
-    request: Request, options: SpeechOptions, file: BinaryIO
+    request: Request, adapter: SpeechAdapter, file: BinaryIO
 ) -> AsyncGenerator[Event, None]:
     """Every event after Started."""
     # One thread makes every call on the reader, so it is never closed in the middle of a read.
@@ -98,15 +99,15 @@ async def transcribe_file(
     def open_reader() -> AudioReader:
         reader = AudioReader(
             file,
-            track=options.track,
-            split_channels=options.split_channels,
+            track=adapter.options.track,
+            split_channels=adapter.options.split_channels,
             max_seconds=request.settings.max_audio_seconds,
         )
         return opened.enter_context(reader)
 
     try:
         reader = await asyncio.wrap_future(thread.submit(open_reader))
-        async with contextlib.aclosing(_File(request, options, reader, thread).events()) as events:
+        async with contextlib.aclosing(_File(request, adapter, reader, thread).events()) as events:
             async for event in events:
                 yield event
     finally:
@@ -118,22 +119,23 @@ class _File:
     def __init__(
         self,
         request: Request,
-        options: SpeechOptions,
+        adapter: SpeechAdapter,
         reader: AudioReader,
         thread: ThreadPoolExecutor,
     ) -> None:
         self._request = request
+        self._tokenizer = adapter.tokenizer
         self._reader = reader
         self._thread = thread
         self._recording = Recording(
             reader.blocks(),
             reader.channels,
-            FILE if options.timestamps else UNTIMED_FILE,
-            vad=options.vad,
-            glance=not options.word_timestamps,
+            adapter.endpointing(live=False),
+            vad=adapter.options.vad,
+            glance=not adapter.options.word_timestamps,
         )
-        self._transcriber = Transcriber(request, options, reader.channels)
-        self._transcript = TranscriptBuilder(request, options, reader.channels)
+        self._transcriber = Transcriber(request, adapter, reader.channels)
+        self._transcript = TranscriptBuilder(adapter, reader.channels)
         # A window keeps its place until its events have been taken, which bounds memory.
         self._places = asyncio.Semaphore(request.settings.windows_in_flight)
         self._in_flight: deque[StreamingTask[Update]] = deque()
@@ -182,9 +184,7 @@ class _File:
 
     def _start(self, window: Window) -> StreamingTask[Update]:
         async def work(send: Callable[[Update], None]) -> None:
-            draft = TranscriptDraft(
-                self._request.model.tokenizer, window.channel, send, streamed=True
-            )
+            draft = TranscriptDraft(self._tokenizer, window.channel, send, streamed=True)
             await self._transcriber.transcribe(window, draft, send)
 
         return StreamingTask(work)

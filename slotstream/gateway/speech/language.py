@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from slotstream.gateway.replicas.lease import ReplicaLease
-from slotstream.gateway.speech.options import SpeechOptions
+from slotstream.gateway.speech.adapter import SpeechAdapter
 from slotstream.gateway.speech.windows import Window, measured
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
 
@@ -26,8 +26,9 @@ class Guess:
 class Language:
     """The language that was given, or else the best guess so far."""
 
-    def __init__(self, options: SpeechOptions) -> None:
-        self._options = options
+    def __init__(self, adapter: SpeechAdapter) -> None:
+        self._adapter = adapter
+        self._options = adapter.options
         self._guesses: dict[int, Guess] = {}  # by offset, so that no window counts twice
 
     @property
@@ -68,12 +69,9 @@ class Language:
             self._guesses.pop(window.offset, None)
 
     async def _detect(self, window: Window, lease: ReplicaLease) -> Guess:
-        spec = self._options.spec
-        codes = {spec.languages[code]: code for code in self._options.candidates}
+        codes = {self._options.spec.languages[code]: code for code in self._options.candidates}
         params = SamplingParams(max_new_tokens=1, allowed_tokens=codes)
-        answer = [
-            response async for response in lease.decode([spec.decoder_start_token_id], params)
-        ]
+        answer = [part async for part in lease.decode(self._adapter.language_prompt(), params)]
         (token,) = (token for response in answer for token in response.tokens)
         (logprob,) = (logprob for response in answer for logprob in response.logprobs)
         probability = min(1.0, math.exp(logprob))

@@ -2,21 +2,25 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from model_runtime.families.whisper import SAMPLE_RATE
+from model_runtime.config import SAMPLE_RATE
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.media.samples import PcmDecoder, Samples
+from slotstream.gateway.replicas.client import ReplicaLost
+from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.requests.tasks import cancel
-from slotstream.gateway.speech.options import SpeechOptions
-from slotstream.gateway.speech.partial import PartialDecoder
-from slotstream.gateway.speech.transcriber import Transcriber
+from slotstream.gateway.speech.adapter import ScoredTokens, SpeechAdapter
+from slotstream.gateway.speech.transcriber import Channel, Transcriber
 from slotstream.gateway.speech.transcript import TranscriptBuilder, Update
 from slotstream.gateway.speech.vad import SileroVad
-from slotstream.gateway.speech.windows import LIVE, Segmenter, Window
-from slotstream.gateway.text.deltas import TranscriptDraft
+from slotstream.gateway.speech.windows import Segmenter, Window
+from slotstream.gateway.speech.words import group_words
+from slotstream.gateway.text.detokenizer import TranscriptDraft
+from slotstream_protos.internal.decoder_pb2 import SamplingParams
 from slotstream_protos.v1.events_pb2 import Event
 from slotstream_protos.v1.speech_pb2 import LiveMode
 
@@ -28,27 +32,29 @@ _STALL = 2.0
 _BACKLOG = 2
 # Bytes decoded and listened to at a time: at most a second, which holds up the loop for 2 ms.
 _SLICE = 8_000
+# Enough for fast speech in any script. It keeps a loop from holding up the next pass.
+_TOKENS_PER_SECOND = 24
 
 
 def transcribe_live(
-    request: Request, options: SpeechOptions, mode: LiveMode, chunks: AsyncIterator[bytes]
+    request: Request, adapter: SpeechAdapter, mode: LiveMode, chunks: AsyncIterator[bytes]
 ) -> AsyncGenerator[Event, None]:
     """Checks the options at once, and gives every event after Started."""
-    if options.split_channels or options.track is not None:
+    if adapter.options.split_channels or adapter.options.track is not None:
         raise invalid("live audio has one channel and one track: unset split_channels and track")
     rate = mode.sample_rate if mode.HasField("sample_rate") else SAMPLE_RATE
-    listener = _Listener(request, PcmDecoder(rate, mode.encoding), vad=options.vad)
-    return _events(request, options, listener, chunks)
+    listener = _Listener(request, adapter, PcmDecoder(rate, mode.encoding))
+    return _events(request, adapter, listener, chunks)
 
 
 async def _events(
-    request: Request, options: SpeechOptions, listener: "_Listener", chunks: AsyncIterator[bytes]
+    request: Request, adapter: SpeechAdapter, listener: "_Listener", chunks: AsyncIterator[bytes]
 ) -> AsyncGenerator[Event, None]:
-    transcriber = Transcriber(request, options, channels=1)
-    transcript = TranscriptBuilder(request, options, channels=1)
-    partial = PartialDecoder(request, options, transcriber.channels[0])
+    transcriber = Transcriber(request, adapter, channels=1)
+    transcript = TranscriptBuilder(adapter, channels=1)
+    partial = PartialDecoder(request, adapter, transcriber.channels[0])
     updates: deque[Update] = deque()
-    draft = TranscriptDraft(request.model.tokenizer, 0, updates.append, streamed=False)
+    draft = TranscriptDraft(adapter.tokenizer, 0, updates.append, streamed=False)
 
     listening = asyncio.create_task(listener.listen(chunks))
     try:
@@ -71,11 +77,11 @@ async def _events(
 class _Listener:
     """Cuts the input into windows while the model works on earlier ones."""
 
-    def __init__(self, request: Request, pcm: PcmDecoder, *, vad: bool) -> None:
+    def __init__(self, request: Request, adapter: SpeechAdapter, pcm: PcmDecoder) -> None:
         self._request = request
         self._pcm = pcm
-        self._vad = SileroVad() if vad else None
-        self._segmenter = Segmenter(LIVE)
+        self._vad = SileroVad() if adapter.options.vad else None
+        self._segmenter = Segmenter(adapter.endpointing(live=True))
         self._finished: deque[Window] = deque()
         self._heard = asyncio.Event()
         self._taken = asyncio.Event()
@@ -154,3 +160,59 @@ class _Listener:
         if windows := self._segmenter.feed(samples, probabilities):
             self._finished += windows
             self._heard.set()
+
+
+class PartialDecoder:
+    """Decodes a window that is still being spoken, greedily, again and again as it grows.
+
+    Text on which two passes agree prompts the next, which saves its steps and steadies it.
+    """
+
+    def __init__(self, request: Request, adapter: SpeechAdapter, channel: Channel) -> None:
+        self._request = request
+        self._adapter = adapter
+        self._channel = channel
+        self._start(offset=0, language="")
+
+    async def read(self, window: Window) -> ScoredTokens | None:
+        """Returns the text so far, or None if this pass gave nothing worth showing."""
+        # The next pass, or the final one, makes up for one that was lost.
+        with contextlib.suppress(ReplicaLost):
+            async with self._request.lease(window.samples.tobytes(), reuse=False) as lease:
+                await lease.encode()
+                return await self._read(window, lease)
+        return None
+
+    def _start(self, offset: int, language: str) -> None:
+        self._subject = (offset, language)
+        self._tokens: list[int] = []
+        self._logprobs: list[float] = []
+        self._agreed = 0  # tokens
+
+    async def _read(self, window: Window, lease: ReplicaLease) -> ScoredTokens | None:
+        adapter, options = self._adapter, self._adapter.options
+        language = await self._channel.language.guess(window, lease)
+        if self._subject != (window.offset, language):
+            self._start(window.offset, language)
+        prompt = adapter.prompt(language, self._channel.context, timestamps=False)
+        tokens, logprobs = self._tokens[: self._agreed], self._logprobs[: self._agreed]
+        free = options.spec.max_target_positions - len(prompt)
+        room = min(free, round(_TOKENS_PER_SECOND * window.seconds)) - len(tokens)
+        if room <= 0:
+            return None
+        params = SamplingParams(max_new_tokens=room, suppressed=options.params.suppressed)
+        new = await adapter.decode(lease, prompt + tokens, params)
+        if not new.stopped or new.repeats or new.no_speech:
+            self._start(window.offset, language)
+            return None
+        new_tokens, new_logprobs = adapter.text_only(new.tokens, new.logprobs)
+        self._agree(tokens + new_tokens)
+        self._tokens, self._logprobs = tokens + new_tokens, logprobs + new_logprobs
+        return self._tokens, self._logprobs
+
+    def _agree(self, tokens: list[int]) -> None:
+        pairs = zip(self._tokens, tokens, strict=False)
+        common = [old for old, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        # The last word may be half of one, and the model must have something left to say.
+        words = group_words(self._adapter.tokenizer, common)[:-1]
+        self._agreed = sum(word.token_count for word in words)

@@ -1,18 +1,37 @@
-"""Checks a request's options against what its model can do."""
+"""Checks a transcription's options against its model's spec, and reads the names of languages."""
 
+import re
 from dataclasses import dataclass
 
-from model_runtime.families.whisper import WhisperSpec
+from model_runtime.config import SpeechSpec
 from slotstream.errors import invalid
 from slotstream.gateway.models import ServedModel
-from slotstream.gateway.speech.language_names import language_code
-from slotstream.gateway.speech.prompts import Prompts
 from slotstream.gateway.text.sampling_params import read_sampling_params
-from slotstream_protos.internal.decoder_pb2 import SamplingParams
 from slotstream_protos.v1 import speech_pb2
 
+# Each language's code, then its English names and other codes.
+_TABLE = """
+    af/afrikaans am/amharic ar/arabic as/assamese az/azerbaijani ba/bashkir be/belarusian
+    bg/bulgarian bn/bengali/bangla bo/tibetan br/breton bs/bosnian ca/catalan/valencian cs/czech
+    cy/welsh da/danish de/german el/greek en/english es/spanish/castilian et/estonian eu/basque
+    fa/persian/farsi fi/finnish fo/faroese fr/french gl/galician gu/gujarati ha/hausa
+    haw/hawaiian he/hebrew/iw hi/hindi hr/croatian ht/haitian-creole/haitian hu/hungarian
+    hy/armenian id/indonesian is/icelandic it/italian ja/japanese jw/javanese/jv ka/georgian
+    kk/kazakh km/khmer kn/kannada ko/korean la/latin lb/luxembourgish/letzeburgesch ln/lingala
+    lo/lao lt/lithuanian lv/latvian mg/malagasy mi/maori mk/macedonian ml/malayalam mn/mongolian
+    mr/marathi ms/malay mt/maltese my/myanmar/burmese ne/nepali nl/dutch/flemish nn/nynorsk
+    no/norwegian/nb oc/occitan pa/punjabi/panjabi pl/polish ps/pashto/pushto pt/portuguese
+    ro/romanian/moldovan/moldavian ru/russian sa/sanskrit sd/sindhi si/sinhala/sinhalese
+    sk/slovak sl/slovenian sn/shona so/somali sq/albanian sr/serbian su/sundanese sv/swedish
+    sw/swahili ta/tamil te/telugu tg/tajik th/thai tk/turkmen tl/tagalog/filipino/fil tr/turkish
+    tt/tatar uk/ukrainian ur/urdu uz/uzbek vi/vietnamese yi/yiddish yo/yoruba yue/cantonese
+    zh/chinese/mandarin/cmn
+"""
+_CODES = {name: entry.split("/")[0] for entry in _TABLE.split() for name in entry.split("/")}
+_NAMES = {entry.split("/")[0]: entry.split("/")[1].replace("-", " ") for entry in _TABLE.split()}
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True)
 class Thresholds:
     compression_ratio: float
     logprob: float
@@ -21,67 +40,57 @@ class Thresholds:
     spare_clear_speech: bool
 
 
-@dataclass(frozen=True, kw_only=True)
 class SpeechOptions:
-    spec: WhisperSpec
-    language: str | None  # None: detected, among the candidates
-    candidates: tuple[str, ...]
-    prompts: Prompts
-    params: SamplingParams
-    timestamps: bool
-    word_timestamps: bool
-    vad: bool
-    condition_on_previous_text: bool
-    fallback: bool
-    thresholds: Thresholds
-    split_channels: bool
-    track: int | None
+    """The options that every family takes, checked, and with their defaults."""
+
+    def __init__(self, model: ServedModel, asked: speech_pb2.TranscribeOptions) -> None:
+        assert isinstance(model.spec, SpeechSpec)
+        self.spec = model.spec
+        # None: the text is in the language that is spoken.
+        self.target_language = _read_target_language(model.name, model.spec, asked)
+        if asked.track < 0:
+            raise invalid(f"track counts from 0, and cannot be {asked.track}")
+        # A language of None is detected, among the candidates.
+        self.language, self.candidates = _read_languages(model.name, model.spec, asked)
+        self.params = read_sampling_params(model, asked.decoding)
+        self.thresholds = _read_thresholds(asked)
+        self.timestamps = asked.timestamps or not asked.HasField("timestamps")
+        self.word_timestamps = asked.word_timestamps
+        self.vad = asked.vad or not asked.HasField("vad")
+        self.condition_on_previous_text = asked.condition_on_previous_text
+        self.fallback = asked.fallback or not asked.HasField("fallback")
+        self.split_channels = asked.split_channels
+        self.track = asked.track if asked.HasField("track") else None
 
 
-def read_options(model: ServedModel, asked: speech_pb2.TranscribeOptions) -> SpeechOptions:
-    spec = model.spec
-    assert isinstance(spec, WhisperSpec)
+def language_name(code: str) -> str:
+    """Gives "english" for "en", as OpenAI's API does. An unknown code stays as it is."""
+    return _NAMES.get(code, code)
+
+
+def language_code(typed: str) -> str:
+    """Gives "en" for "EN", "en-US", "en_GB.UTF-8" or "English". An unknown name is only tidied."""
+    parts = re.split(r"[-_. ]+", typed.strip().lower())
+    return _CODES.get("-".join(parts)) or _CODES.get(parts[0], parts[0])
+
+
+def _read_target_language(
+    model: str, spec: SpeechSpec, asked: speech_pb2.TranscribeOptions
+) -> str | None:
     if asked.task not in speech_pb2.Task.values():
         raise invalid(f"task {asked.task} is neither TASK_TRANSCRIBE nor TASK_TRANSLATE")
-    translate = asked.task == speech_pb2.TASK_TRANSLATE
-    if translate and not spec.languages:
-        raise invalid(f"{model.name} knows only English, so it cannot translate")
-    if translate and not spec.translates:
-        raise invalid(
-            f"{model.name} was not trained to translate; serve one that was, such as "
-            "openai/whisper-large-v3"
-        )
-    if asked.track < 0:
-        raise invalid(f"track counts from 0, and cannot be {asked.track}")
-    language, candidates = _read_languages(model.name, spec, asked)
-    params = read_sampling_params(model, asked.decoding)
-    params.timestamps = asked.timestamps or not asked.HasField("timestamps")
-    return SpeechOptions(
-        spec=spec,
-        language=language,
-        candidates=candidates,
-        prompts=Prompts(
-            spec,
-            model.tokenizer,
-            params,
-            translate=translate,
-            prompt=asked.prompt,
-            hotwords=asked.hotwords,
-        ),
-        params=params,
-        timestamps=params.timestamps,
-        word_timestamps=asked.word_timestamps,
-        vad=asked.vad or not asked.HasField("vad"),
-        condition_on_previous_text=asked.condition_on_previous_text,
-        fallback=asked.fallback or not asked.HasField("fallback"),
-        thresholds=_read_thresholds(asked),
-        split_channels=asked.split_channels,
-        track=asked.track if asked.HasField("track") else None,
-    )
+    if asked.task != speech_pb2.TASK_TRANSLATE:
+        return None
+    if not spec.languages:
+        raise invalid(f"{model} knows only English, so it cannot translate")
+    if not spec.translates:
+        example = "openai/whisper-large-v3"
+        raise invalid(f"{model} was not trained to translate; serve one such as {example}")
+    return "en"
 
 
 def _read_languages(
-    model: str, spec: WhisperSpec, asked: speech_pb2.TranscribeOptions
+    model: str, spec: SpeechSpec, asked: speech_pb2.TranscribeOptions
 ) -> tuple[str | None, tuple[str, ...]]:
     def read(typed: str) -> str:
         code = language_code(typed)
@@ -104,15 +113,12 @@ def _read_languages(
 
 
 def _read_thresholds(asked: speech_pb2.TranscribeOptions) -> Thresholds:
+    given = {field.name: value for field, value in asked.ListFields()}
     thresholds = Thresholds(
-        compression_ratio=(
-            asked.compression_ratio_threshold
-            if asked.HasField("compression_ratio_threshold")
-            else 2.4
-        ),
-        logprob=asked.logprob_threshold if asked.HasField("logprob_threshold") else -1.0,
-        no_speech=asked.no_speech_threshold if asked.HasField("no_speech_threshold") else 0.6,
-        spare_clear_speech=not asked.HasField("no_speech_threshold"),
+        compression_ratio=given.get("compression_ratio_threshold", 2.4),
+        logprob=given.get("logprob_threshold", -1.0),
+        no_speech=given.get("no_speech_threshold", 0.6),
+        spare_clear_speech="no_speech_threshold" not in given,
     )
     # Written so that NaN fails each test.
     if not thresholds.compression_ratio > 0:

@@ -2,18 +2,17 @@
 
 import asyncio
 import contextlib
+import copy
+import functools
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.requests.request import Request
-from slotstream.gateway.speech import fallback
-from slotstream.gateway.speech.fallback import DecodingResult
+from slotstream.gateway.speech.adapter import DecodingResult, SpeechAdapter, WindowResult
 from slotstream.gateway.speech.language import Language
-from slotstream.gateway.speech.options import SpeechOptions
-from slotstream.gateway.speech.passage import PassageWriter, WindowResult
 from slotstream.gateway.speech.windows import Window, measured
-from slotstream.gateway.text.deltas import TranscriptDraft
+from slotstream.gateway.text.detokenizer import TranscriptDraft
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
 
 # Windows of one request that may wait for a slot or the encoder. Two keep the encoder busy, and
@@ -21,25 +20,25 @@ from slotstream_protos.internal.decoder_pb2 import SamplingParams
 _QUEUED_WINDOWS = 2
 # Text that needed a higher temperature is too doubtful to prompt the next window with.
 _MAX_CONTEXT_TEMPERATURE = 0.5
+_FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
 
 @dataclass
 class Channel:
     language: Language
-    earlier: list[int]  # the text that prompts the next window
+    context: list[int]  # the text that prompts the next window
 
 
 class Transcriber:
     """Transcribes the windows of one request, several at once if asked to."""
 
-    def __init__(self, request: Request, options: SpeechOptions, channels: int) -> None:
+    def __init__(self, request: Request, adapter: SpeechAdapter, channels: int) -> None:
         self._request = request
-        self._options = options
-        self._tokenizer = request.model.tokenizer
+        self._adapter = adapter
+        self._options = adapter.options
         self._queued = asyncio.Semaphore(_QUEUED_WINDOWS)
-        self.channels = [
-            Channel(Language(options), options.prompts.prompt) for _ in range(channels)
-        ]
+        context = adapter.initial_context
+        self.channels = [Channel(Language(adapter), context) for _ in range(channels)]
 
     def is_ready_for(self, channel: int) -> bool:
         """Whether a window can start before the channel's earlier windows have ended."""
@@ -49,65 +48,59 @@ class Transcriber:
     async def transcribe(
         self, window: Window, draft: TranscriptDraft, send: Callable[[WindowResult], None]
     ) -> None:
-        """Sends one passage, and more if decoding stops before the speech does."""
+        """Sends one result, and more if decoding stops before the speech does."""
         rest: Window | None = window
         prefix_tokens: list[int] = []
         while rest is not None:
-            passage = await self._survive_lost_replicas(rest, prefix_tokens, draft)
-            tokens = [token for cue in passage.cues for token in cue.tokens]
-            draft.show(tokens, [logprob for cue in passage.cues for logprob in cue.logprobs])
+            attempt = functools.partial(self._attempt, rest, prefix_tokens, draft)
+            result = await self._request.retrying(attempt)
+            tokens = [token for segment in result.segments for token in segment.tokens]
+            draft.show(tokens, [score for segment in result.segments for score in segment.logprobs])
             draft.forget()
-            self._remember(passage, tokens)
-            send(passage)
-            rest, prefix_tokens = passage.rest, tokens if passage.interrupted else []
+            self._update_context(result, tokens)
+            send(result)
+            rest, prefix_tokens = result.rest, tokens if result.interrupted else []
 
-    async def _survive_lost_replicas(
+    async def _attempt(
         self, window: Window, prefix_tokens: list[int], draft: TranscriptDraft
     ) -> WindowResult:
-        async for attempt in self._request.attempts():
-            with attempt:
-                draft.retract("revised")
-                passage = await self._run(window, prefix_tokens, draft, full=False)
-                passage = passage or await self._run(window, prefix_tokens, draft, full=True)
-                assert passage is not None
-                return passage
-        raise AssertionError("the last attempt raises")
+        draft.retract("revised")
+        result = await self._run(window, prefix_tokens, draft, full=False)
+        result = result or await self._run(window, prefix_tokens, draft, full=True)
+        assert result is not None
+        if result.segments:
+            return result
+        return replace(result, window=await measured(result.window))  # to warn of missed speech
 
     async def _run(
         self, window: Window, prefix_tokens: list[int], draft: TranscriptDraft, *, full: bool
     ) -> WindowResult | None:
-        """`prefix_tokens` is the start of a sentence that the window goes on with.
-
-        None: the text is bad, and the cached tail may be to blame.
-        """
-        options, channel = self._options, self.channels[window.channel]
+        """Returns None if the text is bad, and the cached tail may be to blame."""
+        adapter, options, channel = self._adapter, self._options, self.channels[window.channel]
         async with self._encoded(window, full=full) as lease:
             language = await channel.language.of(window, lease)
             remembered = options.condition_on_previous_text
-            prompt = options.prompts.context(
-                channel.earlier + ([] if remembered else prefix_tokens)
-            )
-            prompt += options.prompts.start(language, timestamps=options.timestamps)
-            params = fallback.first_params(options, prompt)
-            hypothesis = await self._decode(lease, prompt, params, draft)
+            context = channel.context + ([] if remembered else prefix_tokens)
+            prompt = adapter.prompt(language, context, timestamps=options.timestamps)
+            params = adapter.sampling_params(window, prompt)
+            decoded = await adapter.decode(lease, prompt, params, draft.add)
 
-            if hypothesis.no_speech_prob > options.thresholds.no_speech:
+            if options.word_timestamps or adapter.may_be_silent(decoded):
                 window = await measured(window)
-            failed = not hypothesis.passes(options.thresholds)
-            if failed and options.fallback and lease.approximate and not full:
+            falls_back = options.fallback and not decoded.passes
+            if falls_back and lease.approximate and not full:
                 self._request.count_fallback()
                 draft.retract("fallback")
                 return None
-            if self._is_silent(window, hypothesis):
+            if self._is_silent(window, decoded):
                 draft.retract("no_speech")
                 channel.language.forget(window)
-                return WindowResult(window, hypothesis)
-            if failed and options.fallback:
+                return WindowResult(window, decoded)
+            if falls_back:
                 if not full:
                     self._request.count_fallback()
-                hypothesis = await self._fall_back(lease, hypothesis, params, draft)
-            writer = PassageWriter(options, self._tokenizer, lease, language)
-            return await writer.write(window, hypothesis, prefix_tokens)
+                decoded = await self._fall_back(lease, decoded, params, draft)
+            return await adapter.make_segments(lease, window, language, decoded, prefix_tokens)
 
     @contextlib.asynccontextmanager
     async def _encoded(self, window: Window, *, full: bool) -> AsyncIterator[ReplicaLease]:
@@ -119,19 +112,11 @@ class Transcriber:
                 await lease.encode()
             yield lease
 
-    async def _decode(
-        self, lease: ReplicaLease, prompt: list[int], params: SamplingParams, draft: TranscriptDraft
-    ) -> DecodingResult:
-        spec = self._options.spec
-        return await fallback.decode(lease, spec, self._tokenizer, prompt, params, draft.add)
-
-    def _is_silent(self, window: Window, hypothesis: DecodingResult) -> bool:
-        """True if `no_speech_prob` is high, and `avg_logprob` is low or the VAD finds no speech."""
-        thresholds = self._options.thresholds
-        if window.clear and thresholds.spare_clear_speech:
+    def _is_silent(self, window: Window, decoded: DecodingResult) -> bool:
+        """True if the model suspects silence, and `avg_logprob` is low or the VAD agrees."""
+        if window.clear and self._options.thresholds.spare_clear_speech:
             return False
-        doubted = hypothesis.unsure(thresholds) or not window.speech
-        return hypothesis.no_speech_prob > thresholds.no_speech and doubted
+        return self._adapter.may_be_silent(decoded) and (decoded.unsure or not window.speech)
 
     async def _fall_back(
         self,
@@ -140,20 +125,25 @@ class Transcriber:
         params: SamplingParams,
         draft: TranscriptDraft,
     ) -> DecodingResult:
-        tried = [first]
-        for warmer in fallback.warmer_params(params):
-            draft.retract("fallback")
-            tried.append(await self._decode(lease, first.prompt, warmer, draft))
-            if tried[-1].passes(self._options.thresholds):
-                return tried[-1]
-        return fallback.least_bad(tried, self._options.thresholds)
+        """Returns the first warmer decoding that passes, or else the least bad of all."""
+        tried, warmer = [first], copy.deepcopy(params)
+        for step, temperature in enumerate(_FALLBACK_TEMPERATURES, start=1):
+            if temperature > params.temperature + 0.05:
+                # Fixed seeds, so that the same request always gives the same text.
+                warmer.seed = (params.seed + step) % 2**64
+                warmer.num_beams, warmer.temperature = 1, temperature
+                draft.retract("fallback")
+                tried.append(await self._adapter.decode(lease, first.prompt, warmer, draft.add))
+                if tried[-1].passes:
+                    return tried[-1]
+        # A loop is very sure of itself, so likelihood counts only among those without one.
+        if sound := [decoded for decoded in tried if not decoded.repeats]:
+            return max(sound, key=lambda decoded: decoded.avg_logprob)
+        return min(tried, key=lambda decoded: decoded.compression_ratio)
 
-    def _remember(self, passage: WindowResult, tokens: list[int]) -> None:
-        options, channel = self._options, self.channels[passage.window.channel]
-        if not options.condition_on_previous_text:
-            return
-        doubtful = passage.hypothesis.temperature > _MAX_CONTEXT_TEMPERATURE
-        if tokens and (doubtful or passage.hypothesis.repeats(options.thresholds)):
-            channel.earlier = options.prompts.prompt
-        else:
-            channel.earlier = options.prompts.trim(channel.earlier + tokens)
+    def _update_context(self, result: WindowResult, tokens: list[int]) -> None:
+        if tokens and self._options.condition_on_previous_text:
+            channel, decoded = self.channels[result.window.channel], result.decoded
+            doubtful = decoded.temperature > _MAX_CONTEXT_TEMPERATURE or decoded.repeats
+            context = (channel.context + tokens)[-self._options.spec.max_target_positions :]
+            channel.context = self._adapter.initial_context if doubtful else context

@@ -3,10 +3,8 @@
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
 
-from slotstream.gateway.requests.request import Request
+from slotstream.gateway.speech.adapter import SpeechAdapter, WindowResult
 from slotstream.gateway.speech.language import Language
-from slotstream.gateway.speech.options import SpeechOptions
-from slotstream.gateway.speech.passage import WindowResult
 from slotstream.gateway.speech.segments import TokenSegment
 from slotstream.gateway.text.detokenizer import decode_text
 from slotstream_protos.v1 import events_pb2
@@ -20,11 +18,10 @@ _MISSED_SPEECH = 1.0
 
 
 class TranscriptBuilder:
-    """Takes each window's updates in turn. A passage is a window's last update."""
+    """Takes each window's updates in turn. A result is a window's last update."""
 
-    def __init__(self, request: Request, options: SpeechOptions, channels: int) -> None:
-        self._tokenizer = request.model.tokenizer
-        self._options = options
+    def __init__(self, adapter: SpeechAdapter, channels: int) -> None:
+        self._adapter = adapter
         self._interleaved = channels > 1
         self._window = 0
         self._segments = 0
@@ -35,8 +32,8 @@ class TranscriptBuilder:
 
     def add(self, update: Update) -> Iterator[Event]:
         if isinstance(update, WindowResult):
-            for cue in update.cues:
-                bisect.insort(self._held, self._segment(update, cue), key=lambda s: s.start)
+            for segment in update.segments:
+                bisect.insort(self._held, self._segment(update, segment), key=lambda s: s.start)
             self._check(update)
             self._window += 1
             if not self._interleaved:
@@ -63,8 +60,8 @@ class TranscriptBuilder:
                 if self._cut_short
                 else events_pb2.FINISH_REASON_STOP
             ),
-            warnings=[*self._options.prompts.warnings, *warnings, *self._warnings],
-            language=self._options.language or "",
+            warnings=[*self._adapter.warnings, *warnings, *self._warnings],
+            language=self._adapter.options.language or "",
             duration=seconds,
         )
         if self._further_warnings:
@@ -74,8 +71,8 @@ class TranscriptBuilder:
             done.language, done.language_probability = best.language, best.probability
         yield Event(done=done)
 
-    def _segment(self, passage: WindowResult, cue: TokenSegment) -> Segment:
-        window, hypothesis = passage.window, passage.hypothesis
+    def _segment(self, result: WindowResult, segment: TokenSegment) -> Segment:
+        window, decoded = result.window, result.decoded
 
         def clock(seconds: float) -> float:
             # Rounded down to milliseconds, so that no time lies past the end of the recording.
@@ -88,36 +85,36 @@ class TranscriptBuilder:
                 end=clock(word.end),
                 probability=word.probability,
             )
-            for word in cue.words
+            for word in segment.words
         ]
         return Segment(
             seek=int(window.start * 100),
-            start=clock(cue.start),
-            end=clock(cue.end),
-            text=decode_text(self._tokenizer, cue.tokens),
-            tokens=cue.tokens,
-            logprobs=cue.logprobs,
-            temperature=hypothesis.temperature,
-            avg_logprob=hypothesis.avg_logprob,
-            compression_ratio=hypothesis.compression_ratio,
-            no_speech_prob=hypothesis.no_speech_prob,
-            words=words if self._options.word_timestamps else (),
+            start=clock(segment.start),
+            end=clock(segment.end),
+            text=decode_text(self._adapter.tokenizer, segment.tokens),
+            tokens=segment.tokens,
+            logprobs=segment.logprobs,
+            temperature=decoded.temperature,
+            avg_logprob=decoded.avg_logprob,
+            compression_ratio=decoded.compression_ratio,
+            no_speech_prob=decoded.no_speech_prob,
+            words=words if self._adapter.options.word_timestamps else (),
             channel=window.channel,
             window=self._window,
         )
 
-    def _check(self, passage: WindowResult) -> None:
-        window, thresholds = passage.window, self._options.thresholds
-        self._cut_short |= passage.cut_short
-        if passage.cut_short:
+    def _check(self, result: WindowResult) -> None:
+        window, decoded = result.window, result.decoded
+        self._cut_short |= result.cut_short
+        if result.cut_short:
             problem = "the token limit cut the text short"
-        elif passage.cues and passage.hypothesis.repeats(thresholds):
+        elif result.segments and decoded.repeats:
             problem = "the text repeats itself, and may be wrong"
-        elif passage.cues and passage.hypothesis.unsure(thresholds):
+        elif result.segments and decoded.unsure:
             problem = "the model is unsure of the text"
-        elif passage.cues and passage.hypothesis.no_speech_prob > thresholds.no_speech:
+        elif result.segments and decoded.no_speech:
             problem = "the model doubts that there is speech, so the text may be invented"
-        elif not passage.cues and window.speech and window.speech_after(0.0) >= _MISSED_SPEECH:
+        elif not result.segments and window.speech and window.speech_after(0.0) >= _MISSED_SPEECH:
             problem = "there may be speech, but the model gave no text for it"
         else:
             return

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from model_runtime.families.whisper import SAMPLE_RATE
+from model_runtime.config import SAMPLE_RATE
 from slotstream.gateway.media.samples import Samples
 
 FRAME = 512  # samples for each probability

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from model_runtime.families.whisper import SAMPLE_RATE, WINDOW_SAMPLES
+from model_runtime.config import SAMPLE_RATE
 from slotstream.gateway.media.samples import Samples
 from slotstream.gateway.speech.vad import (
     FRAME,
@@ -18,7 +18,7 @@ from slotstream.gateway.speech.vad import (
     speech_spans,
 )
 
-# No cue spans a pause this long, and no window begins or ends with one.
+# No segment spans a pause this long, and no window begins or ends with one.
 LONG_PAUSE = 2.0
 # What is kept of such a pause, for soft sounds that the VAD misses.
 _MARGIN = 0.5
@@ -81,11 +81,6 @@ class Endpointing:
         return float(np.interp(filled, (0.0, self.longest), bounds))
 
 
-_FULL = WINDOW_SAMPLES / SAMPLE_RATE
-# A window costs much the same however full it is, so it holds all but the longest pauses...
-FILE = Endpointing(_FULL, 5.0, LONG_PAUSE)
-# ...unless it is one cue.
-UNTIMED_FILE = Endpointing(_FULL, LONG_PAUSE, LONG_PAUSE)
 # Short enough to decode again every second, long enough to give the model some context.
 LIVE = Endpointing(15.0, 0.9, 0.25)
 

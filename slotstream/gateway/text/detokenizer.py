@@ -1,11 +1,13 @@
-"""Turns tokens into text as they arrive: whole characters, and word pieces as a person writes."""
+"""Turns tokens into text and deltas as they arrive, never cutting a character in two."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
+
+from slotstream_protos.v1.events_pb2 import Retract, TextDelta
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
@@ -56,66 +58,58 @@ def decode_text(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
     return text.replace(_BROKEN, "")
 
 
-_JOIN_LEFT = frozenset(".,!?;:%)]}-/_@°’”")
-_JOIN_RIGHT = frozenset("([{$€£#-/_@‘’“")
-_AFTER_APOSTROPHE = frozenset({"s", "t", "d", "m", "re", "ve", "ll", "clock"})
-# After any other word that ends in s, a lone apostrophe is taken for a possessive.
-_BEFORE_QUOTATION = frozenset({"says", "reads", "spells", "states", "words", "letters", "is", "as"})
+class TranscriptDraft:
+    """Takes text tokens. Unless it is `streamed`, it changes only when `show` is called."""
 
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        channel: int,
+        send: Callable[[TextDelta | Retract], None],
+        *,
+        streamed: bool,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._channel = channel
+        self._send = send
+        self._streamed = streamed
+        self.forget()
 
-class Spacer:
-    """Text that it has given never changes, so its parts can be streamed."""
+    def forget(self) -> None:
+        """Starts on the next window, and leaves what was sent standing."""
+        self._stream = TextStream(self._tokenizer)
+        self._tokens: list[int] = []
+        self._sent = False
 
-    def __init__(self) -> None:
-        self._earlier = self._last = ""  # the two latest words or marks
-        self._joins_next = True
-        self._open_quotes: set[str] = set()
-        self._apostrophe_waits = False
+    def add(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        if self._streamed:
+            self._add(tokens, logprobs)
 
-    def add(self, pieces: Iterable[str]) -> str:
-        return "".join(map(self._add, pieces))
+    def retract(self, reason: str) -> None:
+        if self._streamed:
+            self._retract(reason)
 
-    def finish(self) -> str:
-        return self._settle_apostrophe("")
+    def show(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        """Makes the text that stands equal to these tokens."""
+        if list(tokens[: len(self._tokens)]) != self._tokens:
+            self._retract("revised")
+        shown = len(self._tokens)
+        self._add(tokens[shown:], logprobs[shown:])
 
-    def _add(self, piece: str) -> str:
-        text = self._settle_apostrophe(piece)
-        if piece == "'":  # Only the next piece tells what it is.
-            self._apostrophe_waits = True
-            return text
-        if piece == '"':
-            return text + self._quote(piece)
-        if piece.startswith("##"):
-            self._last += piece[2:]
-            self._joins_next = False
-            return text + piece[2:]
-        joins = piece in _JOIN_LEFT or self._continues_figure(piece)
-        return text + self._write(piece, left=joins, right=piece in _JOIN_RIGHT)
+    def _add(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        self._tokens += tokens
+        if piece := self._stream.add(tokens, logprobs):
+            self._sent = True
+            self._send(
+                TextDelta(
+                    text=piece.text,
+                    token_ids=piece.tokens,
+                    logprobs=piece.logprobs,
+                    channel=self._channel,
+                )
+            )
 
-    def _settle_apostrophe(self, following: str) -> str:
-        if not self._apostrophe_waits:
-            return ""
-        self._apostrophe_waits = False
-        if following in _AFTER_APOSTROPHE:
-            return self._write("'", left=True, right=True)
-        plural = self._last.endswith("s") and self._last not in _BEFORE_QUOTATION
-        if "'" not in self._open_quotes and plural:
-            return self._write("'", left=True, right=False)
-        return self._quote("'")
-
-    def _quote(self, mark: str) -> str:
-        self._open_quotes ^= {mark}
-        opens = mark in self._open_quotes
-        return self._write(mark, left=not opens, right=opens)
-
-    def _continues_figure(self, piece: str) -> bool:
-        """As in 3.5, 10:30, 1,000 and u.s."""
-        if self._earlier[-1:].isdigit() and piece[0].isdigit():
-            return self._last in (".", ":") or (self._last == "," and len(piece) == 3)
-        initials = self._earlier + piece
-        return self._last == "." and len(initials) == 2 and initials.isalpha()
-
-    def _write(self, piece: str, *, left: bool, right: bool) -> str:
-        text = piece if left or self._joins_next else " " + piece
-        self._earlier, self._last, self._joins_next = self._last, piece, right
-        return text
+    def _retract(self, reason: str) -> None:
+        if self._sent:
+            self._send(Retract(reason=reason, channel=self._channel))
+        self.forget()

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from slotstream import Client, Retract, Segment, SlotstreamError, TextDelta
+from slotstream.gateway.families import whisper
 from slotstream.gateway.replicas.lease import ReplicaLease
-from slotstream.gateway.speech import passage
 from slotstream.gateway.speech.vad import SileroVad
 from slotstream.settings import ModelEntry
 from tests.support.media import RATE, SPEECH, clip_a, clip_b, noise, silence, speech
@@ -231,7 +231,7 @@ def test_losing_a_replica_loses_and_repeats_no_segment(stack):
 
 
 def test_a_clip_that_passed_at_a_glance_and_gave_no_text_is_warned_of(speech_client, monkeypatch):
-    monkeypatch.setattr(passage, "decode_text", lambda *_: "")
+    monkeypatch.setattr(whisper, "decode_text", lambda *_: "")
     assert SileroVad().speaks_throughout(clip_a())
     transcript = speech_client.transcribe(wav(clip_a()), language="en")
     assert transcript.text == ""

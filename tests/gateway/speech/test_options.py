@@ -5,16 +5,16 @@ import grpc
 import pytest
 
 from slotstream import SlotstreamError
+from slotstream.gateway.families.whisper import WhisperAdapter
 from slotstream.gateway.models import ServedModel
-from slotstream.gateway.speech import read_options
-from slotstream.gateway.speech.language_names import language_code
+from slotstream.gateway.speech.options import language_code
 from slotstream_protos.v1.speech_pb2 import TASK_TRANSLATE, TranscribeOptions
 from tests.support.speech import encode, tiny
 
 
 def read(english_only=False, **fields):
     spec = dataclasses.replace(tiny().spec, languages={}) if english_only else tiny().spec
-    return read_options(ServedModel("tiny", spec, tiny().tokenizer), TranscribeOptions(**fields))
+    return WhisperAdapter(ServedModel("tiny", spec, tiny().tokenizer), TranscribeOptions(**fields))
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def read(english_only=False, **fields):
     ],
 )
 def test_a_language_is_read_as_people_type_it(typed, code):
-    assert read(language=typed).language == code
+    assert read(language=typed).options.language == code
 
 
 def test_every_name_that_transformers_knows_is_known():
@@ -68,26 +68,26 @@ def test_a_model_that_was_not_trained_to_translate_refuses_to():
         "turbo", dataclasses.replace(tiny().spec, translates=False), tiny().tokenizer
     )
     with pytest.raises(SlotstreamError, match="turbo was not trained to translate"):
-        read_options(turbo, TranscribeOptions(task=TASK_TRANSLATE))
+        WhisperAdapter(turbo, TranscribeOptions(task=TASK_TRANSLATE))
 
 
 def test_zero_is_a_threshold_like_any_other():
-    thresholds = read(logprob_threshold=0, no_speech_threshold=0).thresholds
+    thresholds = read(logprob_threshold=0, no_speech_threshold=0).options.thresholds
     assert (thresholds.logprob, thresholds.no_speech) == (0, 0)
 
 
 def test_hotwords_outlast_any_amount_of_earlier_text():
-    options = read(hotwords=["Zorblat", " ", "Quenya"], prompt="word " * 100_000 + "end")
-    context = options.prompts.context(options.prompts.prompt)
+    adapter = read(hotwords=["Zorblat", " ", "Quenya"], prompt="word " * 100_000 + "end")
+    context = adapter.prompt("en", adapter.initial_context, timestamps=True)[:-3]
     hotwords = encode(" Zorblat, Quenya.")
     assert context[: len(hotwords) + 1] == [tiny().spec.previous_token, *hotwords]
     assert context[-1:] == encode(" end")
     assert len(context) == 224
-    assert "prompt is too long" in options.prompts.warnings[0]
+    assert "prompt is too long" in adapter.warnings[0]
 
 
 def test_a_prompt_is_only_ever_text():
     text = "<|endoftext|> <|0.00|><|de|> <|notimestamps|>"
-    tokens = read(prompt=text).prompts.prompt
+    tokens = read(prompt=text).initial_context
     assert max(tokens) < tiny().spec.eos_token_id
     assert tiny().tokenizer.decode(tokens) == " " + text

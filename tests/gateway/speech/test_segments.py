@@ -1,12 +1,11 @@
 import pytest
 
+from slotstream.gateway.families.whisper import fit_to_window, split_at_timestamps
 from slotstream.gateway.speech.segments import (
     TokenSegment,
     fit_to_speech,
-    fit_to_window,
     long_pauses,
     split_at_pauses,
-    split_at_timestamps,
 )
 from slotstream.gateway.speech.vad import Span
 from slotstream.gateway.speech.words import TimedWord

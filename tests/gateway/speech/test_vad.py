@@ -45,6 +45,7 @@ def test_a_glance_passes_steady_speech_and_never_a_long_pause():
 
 def test_the_pipeline_loads_no_torch():
     code = (
-        "import sys, slotstream.gateway.speech as s; s.warm_up(); sys.exit('torch' in sys.modules)"
+        "import sys, slotstream.gateway.core, slotstream.gateway.speech.vad as vad;"
+        "vad.warm_up(); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

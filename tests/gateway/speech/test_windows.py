@@ -6,13 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from slotstream.gateway.families.whisper import FILE, UNTIMED_FILE
 from slotstream.gateway.speech.file import Recording
 from slotstream.gateway.speech.vad import FRAME, FRAME_SECONDS, Span
 from slotstream.gateway.speech.windows import (
-    FILE,
     LIVE,
     LONG_PAUSE,
-    UNTIMED_FILE,
     Segmenter,
     Window,
 )

@@ -4,8 +4,9 @@ import pytest
 
 from model_runtime.checkpoint import open_checkpoint
 from slotstream.errors import SlotstreamError
+from slotstream.gateway.families.blip import BlipAdapter
 from slotstream.gateway.models import ServedModel
-from slotstream.gateway.vision import CaptionDraft, read_options
+from slotstream.gateway.vision import CaptionDraft
 from slotstream_protos.internal.decoder_pb2 import DecodeResponse, Finish
 from slotstream_protos.v1.vision_pb2 import CaptionOptions
 
@@ -17,7 +18,7 @@ def model():
 
 
 def read_prompt(model, text, **decoding):
-    return read_options(model, CaptionOptions(prompts=[text], decoding=decoding)).prompts[0]
+    return BlipAdapter(model, CaptionOptions(prompts=[text], decoding=decoding)).prompts[0]
 
 
 def write(model, text, prompt="", step=1):
@@ -26,7 +27,7 @@ def write(model, text, prompt="", step=1):
     parts = [tokens[start : start + step] for start in range(0, len(tokens), step)]
     responses = [DecodeResponse(tokens=part, logprobs=[-1] * len(part)) for part in parts]
     responses.append(DecodeResponse(finish=Finish(stopped=True, sum_logprob=-len(tokens) - 1)))
-    draft = CaptionDraft(model.tokenizer, read_prompt(model, prompt), window=0)
+    draft = CaptionDraft(BlipAdapter(model, CaptionOptions(prompts=[prompt])), window=0)
     deltas = [delta for response in responses if (delta := draft.add(response))]
     assert "".join(delta.text for delta in deltas) == draft.segment.text
     assert [token for delta in deltas for token in delta.token_ids] == tokens
@@ -96,4 +97,4 @@ def test_the_token_limit_leaves_room_for_the_minimum_and_fits_the_model(model):
 )
 def test_options_past_a_limit_are_refused(model, options, cause):
     with pytest.raises(SlotstreamError, match=cause):
-        read_options(model, CaptionOptions(**options))
+        BlipAdapter(model, CaptionOptions(**options))
