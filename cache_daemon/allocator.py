@@ -1,10 +1,12 @@
-"""Who holds which slot. Plain integers: no tensors and no I/O."""
+"""Allocates the KV cache's slots to leases. Plain integers: no tensors and no I/O."""
 
 import itertools
 import time
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+
+from model_runtime.config import InvalidInput
 
 # How often urgent leases may go ahead of one that waits.
 MAX_OVERTAKES = 8
@@ -52,7 +54,7 @@ class SlotAllocator:
     ) -> Lease:
         """Queues a lease. Call `grant` after this, and after anything that may free a slot."""
         if not 1 <= sequences <= self._self_slots:
-            raise ValueError(
+            raise InvalidInput(
                 f"{sequences} sequences were asked for, and the pool has {self._self_slots} self"
                 " slots; use fewer beams, or raise --self-slots"
             )

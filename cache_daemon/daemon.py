@@ -7,18 +7,16 @@ import os
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 
-import grpc
 import psutil
 
 from cache_daemon.allocator import CrossSlot, Lease, SlotAllocator
-from cache_daemon.allocator import Lease as Held
 from cache_daemon.kv_cache import KVCacheLayout, SharedKVCache
-from cache_daemon.statuses import Context, when_done
-from model_runtime.config import ReplicaConfig
+from model_runtime.config import InvalidInput, ReplicaConfig
 from model_runtime.devices import Runtime
-from slotstream_protos.internal import cache_pb2, cache_pb2_grpc
+from model_runtime.tasks import spawn
+from slotstream_protos.internal import cache_pb2
 from slotstream_protos.internal.cache_pb2 import DaemonMessage, WriterMessage
 from slotstream_protos.v1 import admin_pb2
 from slotstream_protos.v1.admin_pb2 import Slot, SlotCounts
@@ -28,9 +26,16 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.02
 
 
-class Session:
+class LeaseEvicted(Exception):
+    """An administrator took the lease away."""
+
+
+class WriterSession:
+    """The daemon's view of an encoder or decoder: its connection, and the process behind it."""
+
     def __init__(self, hello: cache_pb2.Hello) -> None:
         self.role = hello.role
+        self.in_process = hello.pid == os.getpid()
         self.outbox: asyncio.Queue[cache_pb2.DaemonMessage | None] = asyncio.Queue()
         # psutil remembers when it started, and so never signals a later process with its id.
         self._process = psutil.Process(hello.pid)
@@ -39,8 +44,8 @@ class Session:
         self.outbox.put_nowait(message)
 
     async def kill(self, reason: str) -> None:
-        """Returns when the process can write no more. Nothing short of its death proves that."""
-        if self._process.pid != os.getpid() and not self._is_dead():
+        """Kills the process and waits for its death: nothing less proves that its writes ended."""
+        if not self._is_dead():
             log.warning("Killing the %s (process %d): %s", self.role, self._process.pid, reason)
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._process.kill()
@@ -58,10 +63,14 @@ class Session:
 
 
 def is_encoding(lease: Lease) -> bool:
-    return any(isinstance(writer, Session) and writer.role == "encoder" for writer in lease.writers)
+    return any(
+        isinstance(writer, WriterSession) and writer.role == "encoder" for writer in lease.writers
+    )
 
 
-class Reports:
+class SlotReports:
+    """Describes the allocator's slots in the messages of the Admin service."""
+
     def __init__(self, model: str, layout: KVCacheLayout, allocator: SlotAllocator) -> None:
         self._model = model
         self._layout = layout
@@ -110,8 +119,8 @@ class Reports:
         )
 
     def _cross(self, cross: CrossSlot) -> Slot:
-        tokens = self._layout.cross_shape[4] if cross.content else 0
-        return Slot(kind="cross", index=cross.index, tokens=tokens, bytes=self._layout.cross_bytes)
+        size = self._layout.cross_bytes
+        return Slot(kind="cross", index=cross.index, tokens=cross.length, bytes=size)
 
 
 def _state(lease: Lease) -> str:
@@ -120,8 +129,17 @@ def _state(lease: Lease) -> str:
     return "encoding" if is_encoding(lease) else "decoding" if lease.writers else "leased"
 
 
-class CacheService(cache_pb2_grpc.CacheServicer):
-    def __init__(self, config: ReplicaConfig, layout: KVCacheLayout, runtime: Runtime) -> None:
+class CacheService:
+    """Owns the KV cache. Its public methods are the calls of cache.proto."""
+
+    def __init__(
+        self,
+        config: ReplicaConfig,
+        layout: KVCacheLayout,
+        runtime: Runtime,
+        broken: asyncio.Future[str],
+    ) -> None:
+        self._broken = broken
         self._runtime = runtime
         self._work_seconds = config.work_seconds
         self._epoch = secrets.token_hex(6)
@@ -129,66 +147,69 @@ class CacheService(cache_pb2_grpc.CacheServicer):
         self._shared.kv_cache.leave_mark("daemon", self._epoch)
         runtime.synchronize()
         self._allocator = SlotAllocator(layout.cross_slots, layout.self_slots)
-        self._reports = Reports(config.name, layout, self._allocator)
-        self._changed: dict[Held, asyncio.Event] = {}
-        self._sessions: set[Session] = set()
+        self._reports = SlotReports(config.name, layout, self._allocator)
+        self._changed: dict[Lease, asyncio.Event] = {}
+        self._sessions: set[WriterSession] = set()
         self._marked: set[str] = set()
         self._counts: Counter[str] = Counter()
-        self._watchers: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[object]] = set()
         self._encoding = False
         self._closed = False
 
     def close(self) -> None:
         self._closed = True
-        for watcher in self._watchers:
-            watcher.cancel()
+        for task in self._tasks:
+            task.cancel()
         self._shared.close()
 
-    async def Lease(
-        self, request: cache_pb2.LeaseRequest, context: Context
-    ) -> AsyncIterator[cache_pb2.Granted]:
-        try:
-            lease = self._allocator.request(
-                request.request_id, request.sequences, request.media_key, request.urgent
-            )
-        except ValueError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    async def lease(
+        self, request: cache_pb2.LeaseRequest
+    ) -> AsyncGenerator[cache_pb2.Granted, None]:
+        """Waits for slots, yields the grant, and holds them until the generator is closed."""
+        lease = self._allocator.request(
+            request.request_id, request.sequences, request.media_key, request.urgent
+        )
         changed = self._changed[lease] = asyncio.Event()
-        when_done(context, lambda: self._release(lease))
-        self._grant()
-        await changed.wait()
-        if lease.cross and not lease.stale:
-            changed.clear()
-            yield cache_pb2.Granted(
-                lease=cache_pb2.LeaseId(epoch=self._epoch, generation=lease.generation),
-                content=cache_pb2.Content.ValueType(lease.cross.content),
-            )
+        try:
+            self._grant()
             await changed.wait()
-        await context.abort(grpc.StatusCode.ABORTED, "the request was evicted")
+            if lease.cross and not lease.stale:
+                changed.clear()
+                yield cache_pb2.Granted(
+                    lease=cache_pb2.LeaseId(epoch=self._epoch, generation=lease.generation),
+                    content=cache_pb2.Content.ValueType(lease.cross.content),
+                )
+                await changed.wait()
+            raise LeaseEvicted("the request was evicted")
+        finally:
+            self._release(lease)
 
-    async def Write(
-        self, messages: AsyncIterator[WriterMessage], context: Context
-    ) -> AsyncIterator[DaemonMessage]:
-        hello = (await anext(aiter(messages))).hello
-        if hello.device_uuid != self._runtime.uuid():
-            await context.abort(
-                grpc.StatusCode.FAILED_PRECONDITION,
-                f"the {hello.role} is on device {hello.device_uuid}, and the pool on"
-                f" {self._runtime.uuid()}",
+    async def write(
+        self, messages: AsyncIterator[WriterMessage]
+    ) -> AsyncGenerator[DaemonMessage, None]:
+        """Serves one writer, for as long as it stays connected."""
+        hello = (await anext(messages)).hello
+        if hello.device_uuid != (uuid := self._runtime.uuid()):
+            raise InvalidInput(
+                f"the {hello.role} is on device {hello.device_uuid}, and the pool on {uuid}"
             )
-        session = Session(hello)
-        handle = b"" if hello.pid == os.getpid() else self._shared.export()
+        session = WriterSession(hello)
+        handle = b"" if session.in_process else self._shared.export()
         session.send(DaemonMessage(welcome=cache_pb2.Welcome(pool=handle, epoch=self._epoch)))
         self._sessions.add(session)
         for role in self._marked:
             session.send(DaemonMessage(marked=role))
-        self._watch(self._serve_writer(session, messages))
-        while message := await session.outbox.get():
-            yield message
+        reader = self._spawn(self._read(session, messages))
+        try:
+            while message := await session.outbox.get():
+                yield message
+        finally:
+            reader.cancel()
+            self._sessions.discard(session)
+            if any(session in lease.writers for lease in self._allocator.granted.values()):
+                self._spawn(self._remove(session, "its connection broke while it held slots"))
 
-    async def ListSlots(
-        self, request: admin_pb2.ListSlotsRequest, context: Context
-    ) -> admin_pb2.ListSlotsResponse:
+    async def list_slots(self, request: admin_pb2.ListSlotsRequest) -> admin_pb2.ListSlotsResponse:
         slots = [
             s for lease in self._allocator.granted.values() for s in self._reports.leased(lease)
         ]
@@ -196,9 +217,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
             slots += map(self._reports.cached, self._allocator.cached())
         return admin_pb2.ListSlotsResponse(slots=slots)
 
-    async def Evict(
-        self, request: cache_pb2.EvictRequest, context: Context
-    ) -> admin_pb2.EvictSlotsResponse:
+    async def evict(self, request: cache_pb2.EvictRequest) -> admin_pb2.EvictSlotsResponse:
         wanted = set(request.request_ids)
         leases = [lease for lease in self._changed if lease.request_id in wanted]
         # A cross slot that another request reads is not freed.
@@ -226,9 +245,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
             dry_run=request.dry_run,
         )
 
-    async def GetStats(
-        self, request: admin_pb2.GetStatsRequest, context: Context
-    ) -> admin_pb2.CacheStats:
+    async def get_stats(self, _: admin_pb2.GetStatsRequest) -> admin_pb2.CacheStats:
         return admin_pb2.CacheStats(
             epoch=self._epoch,
             device=str(self._runtime.device),
@@ -249,14 +266,14 @@ class CacheService(cache_pb2_grpc.CacheServicer):
             self._counts.update(leases=1, reuse_hits=1 if lease.cross.content else 0)
             self._changed[lease].set()
 
-    def _evict(self, leases: list[Held]) -> None:
+    def _evict(self, leases: list[Lease]) -> None:
         for lease in leases:
             self._counts.update(evictions=1, stale_writes=lease.writers.total())
             self._allocator.evict(lease)
         for lease in leases:
             self._release(lease)
 
-    def _release(self, lease: Held) -> None:
+    def _release(self, lease: Lease) -> None:
         if (changed := self._changed.pop(lease, None)) is None:
             return
         changed.set()
@@ -268,21 +285,16 @@ class CacheService(cache_pb2_grpc.CacheServicer):
             )
         self._grant()
 
-    def _enforce_revocation(self, lease: Held, session: Session) -> None:
+    def _enforce_revocation(self, lease: Lease, session: WriterSession) -> None:
         if session in lease.writers:
-            self._watch(self._remove(session, "it does not let go of a stale lease"))
+            self._spawn(self._remove(session, "it does not let go of a stale lease"))
 
-    async def _serve_writer(self, session: Session, messages: AsyncIterator[WriterMessage]) -> None:
-        try:
-            async for message in messages:
-                self._handle(session, message)
-        finally:
-            self._sessions.discard(session)
-            session.outbox.put_nowait(None)
-            if any(session in lease.writers for lease in self._allocator.granted.values()):
-                self._watch(self._remove(session, "its connection broke while it held slots"))
+    async def _read(self, session: WriterSession, messages: AsyncIterator[WriterMessage]) -> None:
+        async for message in messages:
+            self._handle(session, message)
+        session.outbox.put_nowait(None)
 
-    def _handle(self, session: Session, message: WriterMessage) -> None:
+    def _handle(self, session: WriterSession, message: WriterMessage) -> None:
         match message.WhichOneof("message"):
             case "attach":
                 session.send(self._attach(session, message.attach))
@@ -299,7 +311,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
                 for other in self._sessions:
                     other.send(DaemonMessage(marked=session.role))
 
-    def _attach(self, session: Session, wanted: cache_pb2.LeaseId) -> DaemonMessage:
+    def _attach(self, session: WriterSession, wanted: cache_pb2.LeaseId) -> DaemonMessage:
         current = wanted.epoch == self._epoch
         lease = self._allocator.attach(wanted.generation, session) if current else None
         if lease is None:
@@ -324,16 +336,23 @@ class CacheService(cache_pb2_grpc.CacheServicer):
                 if session.role == "decoder":
                     session.send(DaemonMessage(encoding=encoding))
 
-    async def _remove(self, session: Session, reason: str) -> None:
+    async def _remove(self, session: WriterSession, reason: str) -> None:
+        if session.in_process:  # A thread cannot be killed, so its slots stay quarantined.
+            self._break_down(f"the {session.role} is hung: {reason}")
+            return
         await session.kill(reason)
         self._allocator.release_dead_writer(session)
         self._announce_encoding()
         self._grant()
 
-    def _watch(self, work: Coroutine[None, None, None]) -> None:
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[object]:
+        task = spawn(work, "the cache daemon", self._break_down)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
         if self._closed:
-            work.close()
-            return
-        task = asyncio.create_task(work)
-        self._watchers.add(task)
-        task.add_done_callback(self._watchers.discard)
+            task.cancel()
+        return task
+
+    def _break_down(self, cause: str) -> None:
+        if not self._broken.done():
+            self._broken.set_result(cause)

@@ -5,18 +5,17 @@ import contextlib
 import logging
 import os
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any, Self
-
-import grpc
 
 from cache_daemon.kv_cache import KVCache, map_kv_cache
 from model_runtime.config import StartupError
 from model_runtime.devices import Runtime
+from model_runtime.tasks import spawn
 from slotstream_protos.internal import cache_pb2, cache_pb2_grpc
 from slotstream_protos.internal.cache_pb2 import DaemonMessage, WriterMessage
-from slotstream_protos.transport import open_channel, token_metadata
+from slotstream_protos.transport import CallFailed, connect
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ class StaleLease(Exception):
 
 @dataclass(eq=False)
 class Attachment:
-    """The slots stay this writer's until it detaches, even if the lease goes stale."""
+    """A writer's hold on a lease's slots. It lasts until detached, even if the lease goes stale."""
 
     generation: int
     cross_slot: int
@@ -48,15 +47,14 @@ class CacheWriter:
         self._role = role
         self._runtime = runtime
         self._epoch = ""
-        self._channel = open_channel(address)
-        stub: Any = cache_pb2_grpc.CacheStub(self._channel)
-        self._call = stub.Write(metadata=token_metadata(token))
+        self._link = connect(cache_pb2_grpc.CacheStub, address, token)
+        self._inbox = self._link.stream("Write", self._outgoing())
         self._outbox: asyncio.Queue[WriterMessage] = asyncio.Queue()
         self._asked: deque[tuple[int, asyncio.Future[Attachment]]] = deque()
         self._attachments: set[Attachment] = set()
         self._marked: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._synced = asyncio.Event()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._receiver: asyncio.Task[object] | None = None
 
     @classmethod
     async def connect(cls, role: str, runtime: Runtime, address: str, token: str) -> Self:
@@ -71,16 +69,15 @@ class CacheWriter:
     async def _map_kv_cache(self) -> None:
         uuid = await asyncio.to_thread(self._runtime.uuid)
         hello = cache_pb2.Hello(role=self._role, pid=os.getpid(), device_uuid=uuid)
+        self._outbox.put_nowait(WriterMessage(hello=hello))
         try:
-            await self._call.write(WriterMessage(hello=hello))
-            answer = await self._call.read()
-        except grpc.aio.AioRpcError as error:
-            raise StartupError(f"the cache daemon refused: {error.details()}") from error
-        assert isinstance(answer, DaemonMessage)
+            answer = await anext(self._inbox)
+        except CallFailed as error:
+            raise StartupError(f"the cache daemon refused: {error.details}") from error
         self._epoch = answer.welcome.epoch
         self.kv_cache = await asyncio.to_thread(map_kv_cache, answer.welcome.pool, self._epoch)
         self._check_mark("daemon")
-        self._tasks = [asyncio.create_task(self._send()), asyncio.create_task(self._receive())]
+        self._receiver = spawn(self._receive(), f"the {self._role}'s link", self._disconnect)
 
     def leave_mark(self) -> None:
         self.kv_cache.leave_mark(self._role, self._epoch)
@@ -139,12 +136,13 @@ class CacheWriter:
             self._synced.set()
 
     async def close(self) -> None:
-        if self._tasks:
+        if self._receiver:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._outbox.join(), timeout=1)
-        for task in self._tasks:
-            task.cancel()
-        await self._channel.close()
+            self._receiver.cancel()
+            await asyncio.wait([self._receiver])
+        await self._inbox.aclose()
+        await self._link.close()
 
     def _check_mark(self, owner: str) -> None:
         if not self.kv_cache.has_mark(owner, self._epoch):
@@ -152,19 +150,21 @@ class CacheWriter:
                 f"the pool is not shared: the {self._role} cannot read what the {owner} wrote"
             )
 
-    async def _send(self) -> None:
-        # The receiving side reports a connection that has ended.
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            while True:
-                await self._call.write(await self._outbox.get())
-                self._outbox.task_done()
+    async def _outgoing(self) -> AsyncIterator[WriterMessage]:
+        while True:
+            yield await self._outbox.get()
+            self._outbox.task_done()
 
     async def _receive(self) -> None:
-        with contextlib.suppress(grpc.aio.AioRpcError):
-            while isinstance(message := await self._call.read(), DaemonMessage):
+        with contextlib.suppress(CallFailed):
+            async for message in self._inbox:
                 self._handle(message)
-        self.break_down("the cache daemon is gone")
-        self._revoke(lambda _: True)
+        self._disconnect("the cache daemon is gone")
+
+    def _disconnect(self, cause: str) -> None:
+        self.break_down(cause)
+        for attachment in self._attachments:
+            attachment.revoked = True
         for _, answer in self._asked:
             if not answer.done():
                 answer.set_exception(ConnectionError(self.broken.result()))
@@ -192,14 +192,11 @@ class CacheWriter:
                 if not answer.cancelled():
                     answer.set_exception(self.dropped(generation, message.refused.reason))
             case "revoked":
-                self._revoke(lambda attachment: attachment.generation == message.revoked)
+                for attachment in self._attachments:
+                    attachment.revoked |= attachment.generation == message.revoked
             case "marked":
                 self._marked[message.marked].set()
             case "synced":
                 self._synced.set()
             case "encoding":
                 self.on_encoding(message.encoding)
-
-    def _revoke(self, matches: Callable[[Attachment], bool]) -> None:
-        for attachment in filter(matches, self._attachments):
-            attachment.revoked = True

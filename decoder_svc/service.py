@@ -1,15 +1,15 @@
-"""The decoder's gRPC service."""
+"""Starts the decoder, and answers the calls of decoder.proto."""
 
 import asyncio
 import contextlib
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from cache_daemon.statuses import Context, statuses, when_done
+from cache_daemon.service import serve
 from cache_daemon.writer import Attachment, CacheWriter
 from decoder_svc.alignment import align
 from decoder_svc.engine import DecodeEngine, EngineOutput
@@ -19,8 +19,8 @@ from decoder_svc.runner import ModelRunner, start_runner
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig
 from model_runtime.devices import choose_runtime, use_threads
-from slotstream_protos.internal import cache_pb2, decoder_pb2, decoder_pb2_grpc
-from slotstream_protos.transport import RunningService, listen
+from slotstream_protos.internal import cache_pb2, decoder_pb2
+from slotstream_protos.transport import RunningService
 from slotstream_protos.v1.admin_pb2 import DecoderStats, GetStatsRequest
 
 log = logging.getLogger(__name__)
@@ -40,69 +40,54 @@ async def start(config: ReplicaConfig, host: str, token: str, cache_address: str
         runner = await on_thread(
             lambda: start_runner(model, writer.kv_cache, runtime, config.compile)
         )
-        service = DecoderService(runner, writer)
-        on_thread(service.engine.run).add_done_callback(service.engine_ended)
-        stack.callback(service.engine.stop)
+        core = DecoderService(runner, writer)
+        on_thread(core.engine.run).add_done_callback(core.engine_ended)
+        stack.callback(core.engine.stop)
         if not runtime.is_cuda:
-            writer.on_encoding = service.engine.set_encoder_busy
-        server, address = await listen(
-            lambda server: decoder_pb2_grpc.add_DecoderServicer_to_server(service, server),
-            host,
-            token,
-        )
-        stack.push_async_callback(server.stop, None)
-        return RunningService(address, writer.broken, stack.pop_all().aclose)
+            writer.on_encoding = core.engine.set_encoder_busy
+        return await serve(core, decoder_pb2, writer.broken, host, token, stack)
 
 
-class DecoderService(decoder_pb2_grpc.DecoderServicer):
+class DecoderService:
     def __init__(self, runner: ModelRunner, writer: CacheWriter) -> None:
         loop = asyncio.get_running_loop()
 
-        def deliver(reports: list[EngineOutput]) -> None:
-            loop.call_soon_threadsafe(self._deliver, reports)
+        def deliver(outputs: list[EngineOutput]) -> None:
+            loop.call_soon_threadsafe(self._deliver, outputs)
 
         self.engine = DecodeEngine(runner, deliver)
         self._spec = runner.state.model.spec
         self._writer = writer
         self._calls: dict[Job, tuple[Attachment, asyncio.Queue[EngineOutput | Exception]]] = {}
 
-    async def Decode(
-        self, request: decoder_pb2.DecodeRequest, context: Context
-    ) -> AsyncIterator[decoder_pb2.DecodeResponse]:
-        async with statuses(context):
-            params, probe = _read_params(request.params), None
-            if request.HasField("probe"):
-                probe = Probe(request.probe.position, request.probe.token)
-            arguments = list(request.prompt), params, request.first_sequence, probe
-            reports = self._run(
-                request.lease, context, lambda lease: DecodeJob(self._spec, lease, *arguments)
-            )
-            async for report in reports:
+    async def decode(
+        self, request: decoder_pb2.DecodeRequest
+    ) -> AsyncGenerator[decoder_pb2.DecodeResponse, None]:
+        params, probe = _read_params(request.params), None
+        if request.HasField("probe"):
+            probe = Probe(request.probe.position, request.probe.token)
+        arguments = list(request.prompt), params, request.first_sequence, probe
+        outputs = self._run(request.lease, lambda lease: DecodeJob(self._spec, lease, *arguments))
+        async with contextlib.aclosing(outputs):
+            async for output in outputs:
                 yield decoder_pb2.DecodeResponse(
-                    tokens=report.tokens,
-                    logprobs=report.logprobs,
-                    finish=self._finish(report.job) if report.last else None,
+                    tokens=output.tokens,
+                    logprobs=output.logprobs,
+                    finish=self._finish(output.job) if output.last else None,
                 )
 
-    async def Align(
-        self, request: decoder_pb2.AlignRequest, context: Context
-    ) -> decoder_pb2.Alignment:
-        async with statuses(context):
-            arguments = list(request.prompt), list(request.tokens), request.frames
-            reports = self._run(
-                request.lease, context, lambda lease: align_job(self._spec, lease, *arguments)
-            )
-            (job,) = [report.job async for report in reports]
+    async def align(self, request: decoder_pb2.AlignRequest) -> decoder_pb2.Alignment:
+        arguments = list(request.prompt), list(request.tokens), request.frames
+        outputs = self._run(request.lease, lambda lease: align_job(self._spec, lease, *arguments))
+        (job,) = [output.job async for output in outputs]
         assert isinstance(job, AlignJob)
         frames, probabilities = await asyncio.to_thread(align, job.chunks)
         return decoder_pb2.Alignment(frames=frames, probabilities=probabilities)
 
-    async def CountTokens(
-        self, request: GetStatsRequest, context: Context
-    ) -> decoder_pb2.TokenCounts:
+    async def count_tokens(self, _: GetStatsRequest) -> decoder_pb2.TokenCounts:
         return decoder_pb2.TokenCounts(tokens=self.engine.scheduler.token_counts())
 
-    async def GetStats(self, request: GetStatsRequest, context: Context) -> DecoderStats:
+    async def get_stats(self, _: GetStatsRequest) -> DecoderStats:
         engine, runner = self.engine, self.engine.runner
         return DecoderStats(
             steps=engine.steps,
@@ -123,36 +108,39 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
             # Kernels may still be in flight, so the slots are left for the daemon to quarantine.
             log.error("The decoder failed", exc_info=error)
             self._writer.break_down(f"the decoder failed: {error}")
-            for _, reports in self._calls.values():
-                reports.put_nowait(ConnectionError(self._writer.broken.result()))
+            for _, outputs in self._calls.values():
+                outputs.put_nowait(ConnectionError(self._writer.broken.result()))
 
     async def _run(
-        self, lease: cache_pb2.LeaseId, context: Context, make: Callable[[Attachment], Job]
-    ) -> AsyncIterator[EngineOutput]:
+        self, lease: cache_pb2.LeaseId, make: Callable[[Attachment], Job]
+    ) -> AsyncGenerator[EngineOutput, None]:
+        """Submits the job and yields its outputs. Closing the generator cancels the job."""
         attachment = await self._writer.attach(lease)
         try:
             job = make(attachment)
-        except ValueError:
+        except Exception:
             self._writer.detach(attachment)
             raise
-        # From here on the engine's last report detaches, whatever becomes of this call. The queue
+        # From here on the engine's last output detaches, whatever becomes of this call. The queue
         # is as bounded as the job's tokens are, so the engine never waits for the caller.
-        _, reports = self._calls[job] = attachment, asyncio.Queue[EngineOutput | Exception]()
-        when_done(context, job.cancel)
+        _, outputs = self._calls[job] = attachment, asyncio.Queue[EngineOutput | Exception]()
         self.engine.submit(job)
-        while isinstance(report := await reports.get(), EngineOutput):
-            yield report
-            if report.last:
-                return
-        raise report
+        try:
+            while isinstance(output := await outputs.get(), EngineOutput):
+                yield output
+                if output.last:
+                    return
+            raise output
+        finally:
+            job.cancel()
 
-    def _deliver(self, reports: list[EngineOutput]) -> None:
-        for report in reports:
-            attachment, queue = self._calls[report.job]
-            if report.last:
-                del self._calls[report.job]
+    def _deliver(self, outputs: list[EngineOutput]) -> None:
+        for output in outputs:
+            attachment, queue = self._calls[output.job]
+            if output.last:
+                del self._calls[output.job]
                 self._writer.detach(attachment)
-            queue.put_nowait(self._failure(report.job) or report if report.last else report)
+            queue.put_nowait(self._failure(output.job) or output if output.last else output)
 
     def _failure(self, job: Job) -> Exception | None:
         if job.error or job.complete or job.cancelled:

@@ -1,4 +1,4 @@
-"""The encoder's gRPC service."""
+"""Starts the encoder, and answers the calls of encoder.proto."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from cache_daemon.kv_cache import KVCache
-from cache_daemon.statuses import Context, statuses
+from cache_daemon.service import serve
 from cache_daemon.writer import CacheWriter
 from encoder_svc.batcher import BATCH_LIMIT, Batcher
 from encoder_svc.layers import EncoderInput, EncoderModel
@@ -14,8 +14,9 @@ from encoder_svc.models import load_encoder
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig
 from model_runtime.devices import Runtime, choose_runtime, use_threads
-from slotstream_protos.internal import encoder_pb2, encoder_pb2_grpc
-from slotstream_protos.transport import RunningService, listen
+from model_runtime.tasks import spawn
+from slotstream_protos.internal import encoder_pb2
+from slotstream_protos.transport import RunningService
 from slotstream_protos.v1.admin_pb2 import EncoderStats, GetStatsRequest
 
 
@@ -32,15 +33,8 @@ async def start(config: ReplicaConfig, host: str, token: str, cache_address: str
         )
         writer.leave_mark()
         batcher = Batcher(encoder, writer, runtime, thread)
-        stack.callback(asyncio.create_task(batcher.run()).cancel)
-        service = EncoderService(batcher)
-        server, address = await listen(
-            lambda server: encoder_pb2_grpc.add_EncoderServicer_to_server(service, server),
-            host,
-            token,
-        )
-        stack.push_async_callback(server.stop, None)
-        return RunningService(address, writer.broken, stack.pop_all().aclose)
+        stack.callback(spawn(batcher.run(), "the encoder", writer.break_down).cancel)
+        return await serve(EncoderService(batcher), encoder_pb2, writer.broken, host, token, stack)
 
 
 def _warm_encoder(config: ReplicaConfig, runtime: Runtime, kv_cache: KVCache) -> EncoderModel:
@@ -52,19 +46,16 @@ def _warm_encoder(config: ReplicaConfig, runtime: Runtime, kv_cache: KVCache) ->
     return encoder
 
 
-class EncoderService(encoder_pb2_grpc.EncoderServicer):
+class EncoderService:
     def __init__(self, batcher: Batcher) -> None:
         self._batcher = batcher
 
-    async def Encode(
-        self, request: encoder_pb2.EncodeRequest, context: Context
-    ) -> encoder_pb2.EncodeResponse:
-        async with statuses(context):
-            window = EncoderInput(request.media, request.full)
-            content = await self._batcher.encode(request.lease, window, request.urgent)
+    async def encode(self, request: encoder_pb2.EncodeRequest) -> encoder_pb2.EncodeResponse:
+        window = EncoderInput(request.media, request.full)
+        content = await self._batcher.encode(request.lease, window, request.urgent)
         return encoder_pb2.EncodeResponse(content=content)
 
-    async def GetStats(self, request: GetStatsRequest, context: Context) -> EncoderStats:
+    async def get_stats(self, _: GetStatsRequest) -> EncoderStats:
         activity = self._batcher.activity
         stats = EncoderStats(
             busy_seconds=activity.busy_seconds,

@@ -1,8 +1,9 @@
 """Internal: servers and channels for calls between the services, closed by a shared token."""
 
 import asyncio
+import contextlib
 import hmac
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,58 @@ def token_metadata(token: str) -> tuple[tuple[str, str], ...]:
 
 def open_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, options=_OPTIONS)
+
+
+class CallFailed(Exception):
+    """A call to a service ended with this status."""
+
+    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+        super().__init__(f"{code.name}: {details}")
+        self.code = code
+        self.details = details
+
+
+class GrpcLink:
+    """Calls the methods of one service by name. Every failure is a CallFailed."""
+
+    def __init__(self, stub: Callable[[grpc.aio.Channel], Any], address: str, token: str) -> None:
+        self._channel = open_channel(address)
+        self._stub = stub(self._channel)
+        self._metadata = token_metadata(token)
+
+    async def call(self, method: str, request: Any) -> Any:
+        with _as_call_failed():
+            return await getattr(self._stub, method)(request, metadata=self._metadata)
+
+    async def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
+        """Yields the responses. Closing it cancels the call."""
+        with _as_call_failed():
+            call = getattr(self._stub, method)(request, metadata=self._metadata)
+            try:
+                while response := await call.read():
+                    yield response
+            finally:
+                call.cancel()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+
+def connect(stub: Callable[[grpc.aio.Channel], Any], address: str, token: str) -> GrpcLink:
+    return GrpcLink(stub, address, token)
+
+
+@contextlib.contextmanager
+def _as_call_failed() -> Iterator[None]:
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        raise CallFailed(error.code(), error.details() or "") from None
+    except (grpc.aio.UsageError, asyncio.CancelledError):
+        # gRPC also raises CancelledError when only the call was cancelled, and not its task.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise CallFailed(grpc.StatusCode.CANCELLED, "the channel was closed") from None
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):

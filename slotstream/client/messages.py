@@ -49,7 +49,8 @@ def _read_value(field: Any, value: Any, kind: Any) -> Any:
         case FieldDescriptor.TYPE_MESSAGE:
             return read(kind, value)
         case FieldDescriptor.TYPE_ENUM:
-            return field.enum_type.values_by_number[value].name.rpartition("_")[2].lower()
+            known = field.enum_type.values_by_number.get(value)  # A later server may add values.
+            return known.name.rpartition("_")[2].lower() if known else "unknown"
         case FieldDescriptor.TYPE_FLOAT:
             # The digits that 32 bits hold: 0.2, not 0.20000000298023224.
             return float(f"{value:.7g}")

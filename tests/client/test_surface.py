@@ -11,6 +11,7 @@ import pytest
 
 from slotstream import AsyncClient, Client, SlotstreamError
 from slotstream.client import options, reports, results
+from slotstream.client.messages import read_event
 from slotstream_protos.v1 import admin_pb2, events_pb2, models_pb2, speech_pb2, vision_pb2
 from slotstream_protos.v1.decoding_pb2 import Decoding
 
@@ -110,3 +111,8 @@ def test_a_url_is_refused_with_the_form_of_an_address():
 def test_a_host_without_a_port_has_the_default_one(host):
     with Client(host) as client:
         assert client._connection._address == f"{host}:50051"
+
+
+def test_an_enum_value_of_a_later_server_reads_as_unknown():
+    done = read_event(events_pb2.Event(done=events_pb2.Done(finish_reason=99)))
+    assert done.finish_reason == "unknown"

@@ -8,7 +8,7 @@ from slotstream.errors import invalid
 from slotstream.gateway.admin.metrics import Metrics
 from slotstream.gateway.cluster.peers import Peer, Peers
 from slotstream.gateway.models import ModelRegistry
-from slotstream.gateway.replicas.client import Replica
+from slotstream.gateway.replicas.client import ReplicaClient, answer
 from slotstream.gateway.replicas.lease import evicted
 from slotstream.gateway.replicas.router import Router
 from slotstream.gateway.requests.admission import Admission, stop_all
@@ -173,26 +173,24 @@ def _selects(query: EvictSlotsRequest, request_id: str, model: str, age: float) 
     return named and age >= query.older_than_seconds
 
 
-async def _slots_of(replica: Replica, include_cached: bool) -> ListSlotsResponse:
+async def _slots_of(replica: ReplicaClient, include_cached: bool) -> ListSlotsResponse:
     query = ListSlotsRequest(include_cached=include_cached)
-    listed = await _described(replica, replica.ask(replica.cache.ListSlots, query))
+    listed = await _described(replica, answer(replica.list_slots(query)))
     return listed or ListSlotsResponse(unreachable=[replica.name])
 
 
-async def _described(replica: Replica, asking: Awaitable[_Slots | None]) -> _Slots | None:
+async def _described(replica: ReplicaClient, asking: Awaitable[_Slots | None]) -> _Slots | None:
     """The daemon's answer, with what it does not know of its slots."""
-    answer, counts = await asyncio.gather(
-        asking, replica.ask(replica.decoder.CountTokens, GetStatsRequest(), _COUNT_SECONDS)
-    )
-    for slot in answer.slots if answer else ():
+    response, counts = await asyncio.gather(asking, answer(replica.count_tokens(), _COUNT_SECONDS))
+    for slot in response.slots if response else ():
         slot.replica = replica.name
         if slot.kind == "self" and counts is not None:
             slot.tokens = counts.tokens.get(slot.index, 0)
-    return answer
+    return response
 
 
 async def _evict_rest(
-    replica: Replica, query: EvictSlotsRequest, known: EvictSlotsResponse
+    replica: ReplicaClient, query: EvictSlotsRequest, known: EvictSlotsResponse
 ) -> EvictSlotsResponse:
     """Evicts what no gateway answered for: cached slots, and the leases of a silent gateway."""
     order = EvictRequest(dry_run=query.dry_run)
@@ -201,7 +199,7 @@ async def _evict_rest(
     elif not query.older_than_seconds:
         order.request_ids.append(query.request_id)  # It may have ended, and left slots cached.
     if not query.idle:
-        listed = await replica.ask(replica.cache.ListSlots, ListSlotsRequest())
+        listed = await answer(replica.list_slots(ListSlotsRequest()))
         if listed is None:
             return EvictSlotsResponse(unreachable=[replica.name])
         holders = {
@@ -214,9 +212,9 @@ async def _evict_rest(
     return await _evict_from([replica], order)
 
 
-async def _evict_from(replicas: list[Replica], order: EvictRequest) -> EvictSlotsResponse:
-    async def evict(replica: Replica) -> EvictSlotsResponse:
-        freed = await _described(replica, replica.ask(replica.cache.Evict, order))
+async def _evict_from(replicas: list[ReplicaClient], order: EvictRequest) -> EvictSlotsResponse:
+    async def evict(replica: ReplicaClient) -> EvictSlotsResponse:
+        freed = await _described(replica, answer(replica.evict(order)))
         return freed or EvictSlotsResponse(unreachable=[replica.name])
 
     return _joined(await asyncio.gather(*map(evict, replicas)))

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from slotstream.gateway.cluster.directory import GatewayRecord
 from slotstream.gateway.replicas.client import ANSWER_SECONDS, answer
-from slotstream_protos.transport import open_channel, token_metadata
+from slotstream_protos.transport import connect
 from slotstream_protos.v1 import admin_pb2, admin_pb2_grpc
 
 _Answer = TypeVar("_Answer")
@@ -16,23 +16,21 @@ _Answer = TypeVar("_Answer")
 class Peer:
     def __init__(self, record: GatewayRecord, token: str) -> None:
         self.record = record
-        self.channel = open_channel(record.peer_address)
-        self._stub: admin_pb2_grpc.AdminAsyncStub = admin_pb2_grpc.AdminStub(self.channel)  # type: ignore[assignment]
-        self._metadata = token_metadata(token)
+        self.link = connect(admin_pb2_grpc.AdminStub, record.peer_address, token)
 
     async def list_requests(self) -> admin_pb2.ListRequestsResponse | None:
         query = admin_pb2.ListRequestsRequest()
-        return await answer(self._stub.ListRequests, query, self._metadata, ANSWER_SECONDS)
+        return await answer(self.link.call("ListRequests", query))
 
     async def evict(
         self, query: admin_pb2.EvictSlotsRequest
     ) -> admin_pb2.EvictSlotsResponse | None:
         # The peer may itself be waiting for a replica.
-        return await answer(self._stub.EvictSlots, query, self._metadata, 2 * ANSWER_SECONDS)
+        return await answer(self.link.call("EvictSlots", query), 2 * ANSWER_SECONDS)
 
     async def stats(self) -> admin_pb2.Stats | None:
         query = admin_pb2.GetStatsRequest()
-        return await answer(self._stub.GetStats, query, self._metadata, ANSWER_SECONDS)
+        return await answer(self.link.call("GetStats", query))
 
 
 class Peers:
@@ -47,7 +45,7 @@ class Peers:
             peer.record = record
             self._peers[record.peer_address] = peer
         for peer in before.values():
-            await peer.channel.close()
+            await peer.link.close()
 
     def load(self) -> Counter[str]:
         """Their windows, by replica."""

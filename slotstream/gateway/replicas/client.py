@@ -3,17 +3,22 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import TypeVar
 
 import grpc
-from google.protobuf.message import Message
 
+from model_runtime.tasks import spawn
 from slotstream.errors import SlotstreamError
 from slotstream.gateway.cluster.directory import ReplicaRecord
-from slotstream_protos.internal import cache_pb2_grpc, decoder_pb2_grpc, encoder_pb2_grpc
-from slotstream_protos.transport import open_channel, token_metadata
-from slotstream_protos.v1.admin_pb2 import GetStatsRequest, ReplicaStats
+from slotstream_protos.internal import cache_pb2, decoder_pb2, encoder_pb2
+from slotstream_protos.internal.cache_pb2_grpc import CacheStub
+from slotstream_protos.internal.decoder_pb2 import DecodeRequest, DecodeResponse
+from slotstream_protos.internal.decoder_pb2_grpc import DecoderStub
+from slotstream_protos.internal.encoder_pb2_grpc import EncoderStub
+from slotstream_protos.transport import CallFailed, connect
+from slotstream_protos.v1 import admin_pb2
+from slotstream_protos.v1.admin_pb2 import GetStatsRequest, ListSlotsRequest, ReplicaStats
 
 log = logging.getLogger(__name__)
 
@@ -33,67 +38,72 @@ class ReplicaLost(SlotstreamError):
         super().__init__(grpc.StatusCode.UNAVAILABLE, message)
 
 
-async def answer(
-    method: Callable[..., Awaitable[_Answer]], query: Message, metadata: Any, timeout: float
-) -> _Answer | None:
-    """Makes a call. None if it fails, or its channel is closed before or during it."""
-    try:
-        return await method(query, metadata=metadata, timeout=timeout)
-    except (grpc.aio.AioRpcError, grpc.aio.UsageError):
-        return None
-    except asyncio.CancelledError:
-        if task_is_cancelled():
-            raise
-        return None
+async def answer(call: Awaitable[_Answer], timeout: float | None = None) -> _Answer | None:
+    """Returns the call's response, or None if it fails or takes too long."""
+    with contextlib.suppress(CallFailed, TimeoutError):
+        async with asyncio.timeout(timeout or ANSWER_SECONDS):
+            return await call
+    return None
 
 
-def task_is_cancelled() -> bool:
-    """gRPC also raises CancelledError when only the call was cancelled, and not its task."""
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0
+class ReplicaClient:
+    """The calls of one replica's three services, over any kind of link. They raise CallFailed.
 
-
-class Replica:
-    """Lives for as long as the directory lists the replica as ready at the same addresses."""
+    It lives for as long as the directory lists the replica as ready at the same addresses.
+    """
 
     def __init__(self, record: ReplicaRecord, token: str, on_change: Callable[[], None]) -> None:
         self.record = record
         self.name = record.replica
-        self.metadata = token_metadata(token)
-        addresses = record.cache_address, record.encoder_address, record.decoder_address
-        self._channels = cache, encoder, decoder = [open_channel(address) for address in addresses]
-        self.cache: cache_pb2_grpc.CacheAsyncStub = cache_pb2_grpc.CacheStub(cache)  # type: ignore[assignment]
-        self.encoder: encoder_pb2_grpc.EncoderAsyncStub = encoder_pb2_grpc.EncoderStub(encoder)  # type: ignore[assignment]
-        self.decoder: decoder_pb2_grpc.DecoderAsyncStub = decoder_pb2_grpc.DecoderStub(decoder)  # type: ignore[assignment]
+        self._cache = connect(CacheStub, record.cache_address, token)
+        self._encoder = connect(EncoderStub, record.encoder_address, token)
+        self._decoder = connect(DecoderStub, record.decoder_address, token)
+        self._links = self._cache, self._encoder, self._decoder
         # At most a second old. `ready` says whether all three services answered.
         self.stats = ReplicaStats(replica=record.replica, model=record.model)
         # One for each lease that this gateway holds or waits for here; it breaks that lease.
         self.holders: set[Callable[[], None]] = set()
         self._on_change = on_change
         self._suspected = asyncio.Event()
-        self._watcher = asyncio.create_task(self._watch())
+        self._watcher = spawn(self._watch(), f"the health check of {self.name}", lambda _: None)
+
+    @property
+    def broken(self) -> bool:
+        """Whether the health check itself has failed. The router then connects anew."""
+        return self._watcher.done()
 
     @property
     def usable(self) -> bool:
-        return self.stats.ready and not self._suspected.is_set()
+        return self.stats.ready and not (self._suspected.is_set() or self.broken)
 
     def suspect(self) -> None:
-        """A call failed: no window comes here until the services have answered again."""
+        """Routes no window here until the services have answered again."""
         self._suspected.set()
 
-    async def ask(
-        self,
-        method: Callable[..., Awaitable[_Answer]],
-        query: Message,
-        timeout: float | None = None,
-    ) -> _Answer | None:
-        return await answer(method, query, self.metadata, timeout or ANSWER_SECONDS)
+    def lease(self, request: cache_pb2.LeaseRequest) -> AsyncGenerator[cache_pb2.Granted, None]:
+        return self._cache.stream("Lease", request)
+
+    def encode(self, request: encoder_pb2.EncodeRequest) -> Awaitable[encoder_pb2.EncodeResponse]:
+        return self._encoder.call("Encode", request)
+
+    def decode(self, request: DecodeRequest) -> AsyncGenerator[DecodeResponse, None]:
+        return self._decoder.stream("Decode", request)
+
+    def align(self, request: decoder_pb2.AlignRequest) -> Awaitable[decoder_pb2.Alignment]:
+        return self._decoder.call("Align", request)
+
+    def count_tokens(self) -> Awaitable[decoder_pb2.TokenCounts]:
+        return self._decoder.call("CountTokens", GetStatsRequest())
+
+    def list_slots(self, request: ListSlotsRequest) -> Awaitable[admin_pb2.ListSlotsResponse]:
+        return self._cache.call("ListSlots", request)
+
+    def evict(self, request: cache_pb2.EvictRequest) -> Awaitable[admin_pb2.EvictSlotsResponse]:
+        return self._cache.call("Evict", request)
 
     async def read_stats(self, timeout: float | None = None) -> ReplicaStats:
         cache, encoder, decoder = await asyncio.gather(
-            self.ask(self.cache.GetStats, GetStatsRequest(), timeout),
-            self.ask(self.encoder.GetStats, GetStatsRequest(), timeout),
-            self.ask(self.decoder.GetStats, GetStatsRequest(), timeout),
+            *(answer(link.call("GetStats", GetStatsRequest()), timeout) for link in self._links)
         )
         return ReplicaStats(
             replica=self.name,
@@ -109,8 +119,8 @@ class Replica:
         self._watcher.cancel()
         for break_lease in list(self.holders):
             break_lease()
-        for channel in self._channels:
-            await channel.close()
+        for link in self._links:
+            await link.close()
 
     async def _watch(self) -> None:
         while True:

@@ -2,28 +2,24 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from typing import Any, TypeVar
 
 import grpc
 
 from slotstream.errors import SlotstreamError, invalid
-from slotstream.gateway.replicas.client import Replica, ReplicaLost, task_is_cancelled
-from slotstream_protos.internal import cache_pb2
-from slotstream_protos.internal.decoder_pb2 import (
-    Alignment,
-    AlignRequest,
-    DecodeRequest,
-    DecodeResponse,
-    Probe,
-    SamplingParams,
-)
+from slotstream.gateway.replicas.client import ReplicaClient, ReplicaLost
+from slotstream_protos.internal import cache_pb2, decoder_pb2
+from slotstream_protos.internal.decoder_pb2 import Alignment, DecodeResponse, Probe, SamplingParams
 from slotstream_protos.internal.encoder_pb2 import EncodeRequest
+from slotstream_protos.transport import CallFailed
+
+log = logging.getLogger(__name__)
 
 # A writer's word that a lease is stale may come just before the daemon's word on why.
 _VERDICT_SECONDS = 1.0
-
-_Call = TypeVar("_Call", bound=grpc.aio.Call)
+# gRPC gives any of these for a broken connection. A service gives only the first.
+_LOST = ("UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN")
 
 
 def evicted() -> SlotstreamError:
@@ -31,11 +27,11 @@ def evicted() -> SlotstreamError:
 
 
 class ReplicaLease:
-    """Made by `Request.lease`. Each method may raise ReplicaLost."""
+    """One cross slot and its self slots, from `Request.lease`. Calls may raise ReplicaLost."""
 
     def __init__(
         self,
-        replica: Replica,
+        replica: ReplicaClient,
         wanted: cache_pb2.LeaseRequest,
         window: EncodeRequest,
         count_tokens: Callable[[int], None],
@@ -47,8 +43,9 @@ class ReplicaLease:
         self._content = cache_pb2.EMPTY
         self._id = cache_pb2.LeaseId()
         self._released = False
-        self._hold = replica.cache.Lease(wanted, metadata=replica.metadata)
-        self._calls: list[grpc.aio.Call] = [self._hold]
+        self._waits: set[asyncio.Timeout] = set()
+        self._hold = replica.lease(wanted)
+        self._holder: asyncio.Task[bool] | None = None
         replica.holders.add(self.release)
 
     @property
@@ -57,20 +54,18 @@ class ReplicaLease:
         return self._content == cache_pb2.APPROXIMATE
 
     async def wait_for_slots(self) -> None:
-        async with self._failures():
-            granted = await self._hold.read()
-        if not isinstance(granted, cache_pb2.Granted):
-            raise self._lost()
+        async with self._calling("Lease"):
+            granted = await anext(self._hold)
+        self._holder = asyncio.create_task(self._hold_until_evicted())
         self._id, self._content = granted.lease, granted.content
         self.state = "encoding" if self._content == cache_pb2.EMPTY else "decoding"
 
     async def encode(self) -> None:
-        """Does nothing if the slot already holds the media."""
+        """Runs the encoder, unless the cross slot already holds the media."""
         if self._content == cache_pb2.EMPTY:
             self._window.lease.CopyFrom(self._id)
-            async with self._failures():
-                response = await self._start(self._replica.encoder.Encode, self._window)
-            self._content = response.content
+            async with self._calling("Encode"):
+                self._content = (await self._replica.encode(self._window)).content
         self._window.Clear()
         self.state = "decoding"
 
@@ -81,70 +76,77 @@ class ReplicaLease:
         first_sequence: int = 0,
         probe: Probe | None = None,
     ) -> AsyncGenerator[DecodeResponse, None]:
-        """The last response, and only that one, has `finish`."""
-        request = DecodeRequest(
+        """Yields new tokens. The last response, and only that one, has `finish`."""
+        request = decoder_pb2.DecodeRequest(
             lease=self._id, prompt=prompt, first_sequence=first_sequence, params=params, probe=probe
         )
-        async with self._failures():
-            call = self._start(self._replica.decoder.Decode, request)
-            try:
-                while isinstance(response := await call.read(), DecodeResponse):
+        async with contextlib.aclosing(self._replica.decode(request)) as responses:
+            while True:
+                async with self._calling("Decode"):
+                    response = await anext(responses)
                     self._count_tokens(len(response.tokens))
                     if response.HasField("finish"):
-                        # Once the call is over, its sequences are free for the next one.
-                        await call.code()
+                        await anext(responses, None)  # So the call ends, and is not cancelled.
                         break
-                    yield response
-                else:
-                    raise self._lost()
-            finally:
-                call.cancel()
+                yield response
         yield response
 
     async def align(self, prompt: Sequence[int], tokens: Sequence[int], frames: int) -> Alignment:
-        request = AlignRequest(lease=self._id, prompt=prompt, tokens=tokens, frames=frames)
-        async with self._failures():
-            return await self._start(self._replica.decoder.Align, request)
+        request = decoder_pb2.AlignRequest(
+            lease=self._id, prompt=prompt, tokens=tokens, frames=frames
+        )
+        async with self._calling("Align"):
+            return await self._replica.align(request)
 
     def release(self) -> None:
         """Gives the slots back. Whoever still waits on one of the calls gets ReplicaLost."""
         self._released = True
         self._replica.holders.discard(self.release)
-        for call in reversed(self._calls):
-            call.cancel()
+        while self._waits:
+            self._waits.pop().reschedule(0)
+        if self._holder:
+            # Not at once: a task that is cancelled before its first step would not close the hold.
+            asyncio.get_running_loop().call_soon(self._holder.cancel)
 
-    def _start(self, method: Callable[..., _Call], request: Any) -> _Call:
-        if self._released:
-            raise self._lost()
-        call = method(request, metadata=self._replica.metadata)
-        self._calls.append(call)
-        return call
+    async def _hold_until_evicted(self) -> bool:
+        try:
+            await anext(self._hold, None)
+        except CallFailed as error:
+            return error.code == grpc.StatusCode.ABORTED
+        return False
 
     def _lost(self) -> ReplicaLost:
         self._replica.suspect()
         return ReplicaLost(self._replica.name)
 
     @contextlib.asynccontextmanager
-    async def _failures(self) -> AsyncIterator[None]:
-        """Says what the failure of an internal call means for the request."""
+    async def _calling(self, method: str) -> AsyncIterator[None]:
+        """Lets `release` interrupt a call, and turns a call's failure into the request's."""
+        if self._released:
+            raise self._lost()
         try:
-            yield
-        except asyncio.CancelledError:
-            if task_is_cancelled() or not self._released:
-                raise
+            async with asyncio.timeout(None) as wait:
+                self._waits.add(wait)
+                try:
+                    yield
+                finally:
+                    self._waits.discard(wait)
+        except TimeoutError:
             raise self._lost() from None
-        except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                raise invalid(error.details() or "the replica refused an option") from error
-            if error.code() == grpc.StatusCode.OUT_OF_RANGE:  # It would overflow again.
-                raise SlotstreamError(grpc.StatusCode.INTERNAL, str(error.details())) from error
-            stale = error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.ABORTED)
-            if stale and await self._was_evicted():
+        except CallFailed as error:
+            code = error.code.name
+            if code == "INVALID_ARGUMENT":
+                raise invalid(error.details) from error
+            if code == "ABORTED" or (code == "FAILED_PRECONDITION" and await self._was_evicted()):
                 raise evicted() from error
-            raise self._lost() from error
+            log.warning("%s failed on replica %s: %s", method, self._replica.name, error)
+            if code == "OUT_OF_RANGE":  # It would overflow again.
+                raise SlotstreamError(grpc.StatusCode.INTERNAL, error.details) from error
+            if code in (*_LOST, "FAILED_PRECONDITION"):
+                raise self._lost() from error
+            raise
 
     async def _was_evicted(self) -> bool:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_VERDICT_SECONDS):
-                return await self._hold.code() == grpc.StatusCode.ABORTED
-        return False
+        assert self._holder
+        done, _ = await asyncio.wait([self._holder], timeout=_VERDICT_SECONDS)
+        return any(not holder.cancelled() and holder.result() for holder in done)

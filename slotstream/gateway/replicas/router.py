@@ -10,7 +10,7 @@ import grpc
 from slotstream.errors import SlotstreamError
 from slotstream.gateway.cluster.directory import ReplicaRecord
 from slotstream.gateway.models import ServedModel
-from slotstream.gateway.replicas.client import Replica
+from slotstream.gateway.replicas.client import ReplicaClient
 from slotstream_protos.v1.admin_pb2 import ReplicaStats
 
 _REMEMBERED_MEDIA = 4096
@@ -23,7 +23,7 @@ class Router:
         self._models = list(models)
         self._token = token
         self._records: list[ReplicaRecord] = []
-        self._replicas: dict[ReplicaRecord, Replica] = {}
+        self._replicas: dict[ReplicaRecord, ReplicaClient] = {}
         self._changed = asyncio.Event()
         self._last_home: OrderedDict[bytes, str] = OrderedDict()  # replica, by media key
         self._windows = 0
@@ -33,22 +33,23 @@ class Router:
     async def update(self, records: Sequence[ReplicaRecord]) -> None:
         self._records = list(records)
         before = self._replicas
+        sound = {record: replica for record, replica in before.items() if not replica.broken}
         self._replicas = {
-            record: before.get(record) or Replica(record, self._token, self._note_change)
+            record: sound.get(record) or ReplicaClient(record, self._token, self._note_change)
             for record in records
             if record.ready
         }
-        for record in before.keys() - self._replicas.keys():
-            await before[record].close()
+        for replica in {*before.values()} - {*self._replicas.values()}:
+            await replica.close()
 
-    def connected(self, model: str = "") -> list[Replica]:
+    def connected(self, model: str = "") -> list[ReplicaClient]:
         return [r for r in self._replicas.values() if model in ("", r.record.model)]
 
-    def usable(self, model: str) -> list[Replica]:
+    def usable(self, model: str) -> list[ReplicaClient]:
         return [replica for replica in self.connected(model) if replica.usable]
 
     def unready_stats(self) -> list[ReplicaStats]:
-        """For the replicas that are starting, restarting or waiting for a node."""
+        """Returns stats for the replicas that are starting, restarting or waiting for a node."""
         return [
             ReplicaStats(replica=record.replica, model=record.model, restarts=record.restarts)
             for record in self._records
@@ -58,8 +59,8 @@ class Router:
     def load(self) -> dict[str, int]:
         return {replica.name: len(replica.holders) for replica in self._replicas.values()}
 
-    async def choose(self, model: str, media_key: bytes, timeout: float) -> Replica:
-        """Waits up to `timeout` seconds for the model to have a replica."""
+    async def choose(self, model: str, media_key: bytes, timeout: float) -> ReplicaClient:
+        """Returns the least loaded replica, waiting up to `timeout` seconds for one."""
         try:
             async with asyncio.timeout(timeout):
                 while not (replicas := self.usable(model)):
@@ -74,7 +75,7 @@ class Router:
         # Ties go by a hash of the media, so that gateways agree on where to look for it.
         seed = media_key or str(self._windows).encode()
 
-        def rank(replica: Replica) -> tuple[int, bool, int]:
+        def rank(replica: ReplicaClient) -> tuple[int, bool, int]:
             load = len(replica.holders) + self.foreign_load[replica.name]
             cached = replica.name == home
             lot = zlib.crc32(seed) * (2 * zlib.crc32(replica.name.encode()) + 1) % (1 << 32)

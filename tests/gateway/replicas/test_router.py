@@ -5,8 +5,9 @@ import dataclasses
 
 import pytest
 
+from encoder_svc.batcher import Batcher
 from slotstream.gateway.cluster.directory import ReplicaRecord
-from slotstream.gateway.replicas.client import Replica, ReplicaLost
+from slotstream.gateway.replicas.client import ReplicaClient, ReplicaLost
 from slotstream.gateway.replicas.lease import ReplicaLease
 from tests.support.calls import (
     Wired,
@@ -104,7 +105,7 @@ def test_text_sent_before_a_failure_is_retracted(wired, serve):
 
 def test_a_replica_that_was_just_dropped_counts_as_unreachable(stack, pair):
     async def ask_after_closing():
-        replica = Replica(pair[0].record, stack.token, on_change=lambda: None)
+        replica = ReplicaClient(pair[0].record, stack.token, on_change=lambda: None)
         assert (await replica.read_stats(60)).ready
         await replica.close()
         return await replica.read_stats()
@@ -131,3 +132,35 @@ def test_a_request_gives_up_when_no_replica_comes_back(stack, wired, serve):
         with fails("UNAVAILABLE", "no replica left"):
             list(call)
     assert api.stats().gateways[0].ended_requests == {"UNAVAILABLE": 1}
+
+
+@pytest.mark.parametrize("bug", [ValueError, KeyError])
+def test_a_bug_in_a_service_is_logged_and_neither_retried_nor_blamed_on_the_client(
+    bug, serve, check_sound, monkeypatch, caplog
+):
+    async def fail(*_):
+        raise bug("planted")
+
+    api = serve(reuse=False)
+    with monkeypatch.context() as patch, fails("INTERNAL", "whose log has the cause"):
+        patch.setattr(Batcher, "encode", fail)
+        api.transcribe()
+    assert 'raise bug("planted")' in caplog.text
+    assert "Encode failed on replica tiny-0: DATA_LOSS" in caplog.text
+    assert api.stats().gateways[0].retries == 0
+    assert check_sound(api) == {"INTERNAL": 1}
+
+
+def test_a_failed_health_check_is_logged_and_the_replica_connected_anew(
+    serve, check_sound, monkeypatch, caplog
+):
+    async def fail(*_):
+        raise KeyError("planted")
+
+    api = serve()
+    with monkeypatch.context() as patch:
+        patch.setattr(ReplicaClient, "read_stats", fail)
+        replicas_ready(api, 0)
+    assert 'raise KeyError("planted")' in caplog.text
+    replicas_ready(api, 1)
+    assert check_sound(api) == {}
