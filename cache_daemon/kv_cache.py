@@ -29,14 +29,16 @@ from model_runtime.config import ModelSpec, StartupError
 if TYPE_CHECKING:
     from transformers import EncoderDecoderCache
 
+# Slots at the end of each tensor that are never leased. Spare rows and warm-up use the first. The
+# self-test needs two, to tell a step that follows its rows' slots from one that does not.
+SCRATCH_SLOTS = 2
 _MARK_LENGTH = 8
 _MARK_OWNERS = ("daemon", "encoder", "decoder")
 
 
 @dataclass(frozen=True)
 class KVCacheLayout:
-    # Both are (layers, keys and values, slots, heads, positions, head_dim). The last slot of each
-    # is the scratch slot, which is never leased.
+    # Both are (layers, keys and values, slots, heads, positions, head_dim).
     cross_shape: tuple[int, ...]
     self_shape: tuple[int, ...]
     dtype: torch.dtype
@@ -49,18 +51,18 @@ class KVCacheLayout:
             spec.decoder.head_dim,
         )
         return cls(
-            (layers, 2, cross_slots + 1, heads, spec.max_source_positions, head_dim),
-            (layers, 2, self_slots + 1, heads, spec.max_target_positions, head_dim),
+            (layers, 2, cross_slots + SCRATCH_SLOTS, heads, spec.max_source_positions, head_dim),
+            (layers, 2, self_slots + SCRATCH_SLOTS, heads, spec.max_target_positions, head_dim),
             dtype,
         )
 
     @property
     def cross_slots(self) -> int:
-        return self.cross_shape[2] - 1
+        return self.cross_shape[2] - SCRATCH_SLOTS
 
     @property
     def self_slots(self) -> int:
-        return self.self_shape[2] - 1
+        return self.self_shape[2] - SCRATCH_SLOTS
 
     @property
     def cross_bytes(self) -> int:
@@ -92,11 +94,11 @@ class KVCache:
 
     @property
     def scratch_cross(self) -> int:
-        return self.cross_kv.shape[2] - 1
+        return self.cross_kv.shape[2] - SCRATCH_SLOTS
 
     @property
     def scratch_self(self) -> int:
-        return self.self_kv.shape[2] - 1
+        return self.self_kv.shape[2] - SCRATCH_SLOTS
 
     def as_cache(self, cross_slots: slice, self_slots: slice, length: int) -> "EncoderDecoderCache":
         """These slots as transformers' static cache, with `length` tokens in it. No copy."""

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model_runtime.config import ModelSpec
+from model_runtime.devices import Runtime
 from model_runtime.kernels.backends import Backend
 from model_runtime.layers import Activation, LayerNorm, Linear
 from model_runtime.weights import Weights
@@ -23,6 +24,7 @@ AttendCross = Callable[[int, Tensor], Tensor]
 
 class DecoderModel(Protocol):
     spec: ModelSpec
+    runtime: Runtime
     backend: Backend
 
     def forward(

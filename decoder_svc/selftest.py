@@ -1,16 +1,16 @@
-"""Checks, at start and on the user's own device, the parts that a CPU cannot fully prove."""
+"""Checks, at start and on the user's own device, kernels, compiled steps and graphs."""
 
 import torch
 
 from decoder_svc.graphs import GraphRunner
-from decoder_svc.rows import plain_row
+from decoder_svc.rows import SamplerOutput, plain_row
 from decoder_svc.step import StepState
 from model_runtime.kernels.backends import REFERENCE, Backend
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # Fused kernels round less often than separate ones, and the difference grows with the layers.
 _STEP_TOLERANCE_FACTOR = 10
-_LENGTH = 16  # of the sequence that steps are checked on
+_LENGTH = 16  # positions of each self slot that steps are checked on
 
 
 class SelfTestError(Exception):
@@ -45,35 +45,47 @@ def check_attention(backend: Backend, like: StepState) -> None:
         raise SelfTestError(f"it differs from the reference by {error:.3g}")
 
 
-def check_steps(
-    buckets: GraphRunner, eager: GraphRunner, state: StepState, counts: list[int]
-) -> None:
-    """Compares two ways to run a step, on rows that differ from those that were captured."""
+def check_steps(ours: GraphRunner, eager: GraphRunner, state: StepState, counts: list[int]) -> None:
+    """Compares two ways to run a step, on rows that differ from those that were captured.
+
+    It touches only the scratch slots, which it fills so that a row's slots and length all matter.
+    """
     kv_cache, spec = state.kv_cache, state.model.spec
-    tolerance = _STEP_TOLERANCE_FACTOR * _TOLERANCE[kv_cache.self_kv.dtype]
+    tolerance = _STEP_TOLERANCE_FACTOR * _TOLERANCE[state.model.runtime.dtype]
+    _fill(kv_cache.cross_kv[:, :, kv_cache.scratch_cross :])
     for count in counts:
-        # All rows share the scratch slot, so those at one position must agree on its token. Spare
-        # rows have token 0 at position 0; a single row has none beside it.
-        tokens = [
-            0 if count > 1 else spec.decoder_start_token_id,
-            *range(count, count + _LENGTH - 1),
-        ]
-        rows = [
-            plain_row(
-                tokens[at] % spec.vocab_size,
-                at,
-                kv_cache.scratch_self,
-                kv_cache.scratch_cross,
-                spec.max_source_positions,
-            )
-            for at in (i % _LENGTH for i in range(count))
-        ]
-        rows = [row._replace(in_beam=1) for row in rows]  # For their best tokens.
-        logprobs = []
-        for way in (buckets, eager):
+        _fill(kv_cache.self_kv[:, :, kv_cache.scratch_self :, :, : _LENGTH + 1])
+        rows = []
+        for i in range(count):
+            # Rows that meet in one place must be equal. Position 0 is the spare rows'.
+            position, slot = 1 + (i // 2 + count) % _LENGTH, (i + 1) % 2
+            token = (101 * position + 37 * slot + count) % spec.vocab_size
+            cross_slot = kv_cache.scratch_cross + (slot + i // 2) % 2
+            length = max(spec.max_source_positions // (1 + (i // 2 + slot) % 4), 1)
+            row = plain_row(token, position, kv_cache.scratch_self + slot, cross_slot, length)
+            rows.append(row._replace(in_beam=1))  # For its best tokens.
+        outputs = []
+        for way in (ours, eager):
             way.launch(rows)
-            logprobs.append([[value for _, value in outcome.best] for outcome in way.collect()])
-        ours, theirs = torch.tensor(logprobs)
-        error = (ours - theirs).abs().max().item()
+            outputs.append(way.collect())
+        error = torch.tensor(list(map(_difference, *outputs))).max().item()
         if not error <= tolerance:
             raise SelfTestError(f"with {count} rows it differs from the eager step by {error:.3g}")
+
+
+def _fill(slots: torch.Tensor) -> None:
+    """Gives each slot a slope along its positions. Attention would average plain noise away."""
+    random = torch.Generator().manual_seed(0)
+    ends = torch.randn((2, *slots.shape[:4], 1, slots.shape[5]), generator=random) / 2
+    along = torch.linspace(0, 1, slots.shape[4], device=slots.device)[:, None]
+    for layer, first, last in zip(slots, *ends.to(slots.device), strict=True):
+        layer.copy_(first.lerp(last, along))
+
+
+def _difference(ours: SamplerOutput, theirs: SamplerOutput) -> float:
+    """The largest error in a token's log-probability. Near ties may come in either order."""
+    known, lowest = dict(theirs.best), theirs.best[-1][1]
+    ranked = [(one[1], other[1]) for one, other in zip(ours.best, theirs.best, strict=True)]
+    best = [(ours.token, ours.logprob), *ours.best]
+    by_token = [(logprob, known.get(token, lowest)) for token, logprob in best]
+    return torch.tensor(ranked + by_token).diff().abs().max().item()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -25,6 +26,24 @@ class LayerNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+
+
+class OpaqueLayerNorm(LayerNorm):
+    """A norm that torch.compile may not rewrite, for the input of an int8 layer.
+
+    A compiled norm rounds its last bit differently, and differently on each processor. Quantising
+    turns that into a whole step of some activation, and a few layers turn that into other logits.
+    """
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y: Tensor = torch.ops.slotstream.layer_norm.default(x, self.weight, self.bias, self.eps)
+        return y
+
+
+_OPS = torch.library.Library("slotstream", "FRAGMENT")
+_OPS.define("layer_norm(Tensor x, Tensor weight, Tensor bias, float eps) -> Tensor")
+_OPS.impl("layer_norm", lambda x, *norm: torch.layer_norm(x, x.shape[-1:], *norm), "CPU")
+torch.library.register_fake("slotstream::layer_norm", lambda x, *_: x.new_empty(x.shape))
 
 
 class Linear(Protocol):

@@ -10,7 +10,7 @@ from torch import Tensor
 from model_runtime.devices import Runtime
 from model_runtime.folder import Folder
 from model_runtime.kernels.backends import Backend
-from model_runtime.layers import FloatLinear, LayerNorm, Linear
+from model_runtime.layers import FloatLinear, LayerNorm, Linear, OpaqueLayerNorm
 
 
 class Weights:
@@ -46,7 +46,8 @@ class Weights:
         return self.raw(name).to(self.runtime.device, dtype or self.runtime.dtype, copy=True)
 
     def norm(self, name: str, eps: float) -> LayerNorm:
-        return LayerNorm(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"), eps)
+        kind = OpaqueLayerNorm if self.runtime.precision == "int8" else LayerNorm
+        return kind(self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias"), eps)
 
     def linear(self, *names: str) -> Linear:
         """Fuses the named layers into one, whose output is theirs side by side."""

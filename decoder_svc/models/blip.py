@@ -9,7 +9,7 @@ from model_runtime.weights import Weights
 
 class BlipDecoder:
     def __init__(self, spec: ModelSpec, weights: Weights) -> None:
-        self.spec, self.backend = spec, weights.backend
+        self.spec, self.runtime, self.backend = spec, weights.runtime, weights.backend
         name, head = "text_decoder.bert.embeddings", "text_decoder.cls.predictions"
         tokens, eps = f"{name}.word_embeddings.weight", spec.decoder.layer_norm_eps
         self.embeddings = layers.Embeddings(

@@ -10,7 +10,7 @@ from model_runtime.weights import Weights
 
 class WhisperDecoder:
     def __init__(self, spec: ModelSpec, weights: Weights) -> None:
-        self.spec, self.backend = spec, weights.backend
+        self.spec, self.runtime, self.backend = spec, weights.runtime, weights.backend
         tokens = "model.decoder.embed_tokens.weight"
         self.embeddings = layers.Embeddings(
             weights.tensor(tokens, weights.runtime.cache_dtype),

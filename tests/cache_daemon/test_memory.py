@@ -30,7 +30,7 @@ def test_the_plan_is_told_in_one_line():
     assert (
         plan(8e9, slots=3, self_slots=7)
         .describe()
-        .startswith("3 cross slots of 9.2 MB and 7 self slots of 2.8 MB make a pool of 58.9 MB")
+        .startswith("3 cross slots of 9.2 MB and 7 self slots of 2.8 MB make a pool of 70.9 MB")
     )
 
 

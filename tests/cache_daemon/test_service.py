@@ -171,6 +171,7 @@ async def test_a_hung_writer_is_killed_and_only_then_are_its_slots_free(config, 
             await asyncio.to_thread(writers.start, "encoder", "decoder")
             async with ReplicaClient(writers.addresses, "token") as client:
                 async with client.lease("old") as old:
+                    await client.encode(old, inputs[0][0])
                     call = client.decode(old, inputs[1], min_new_tokens=440)
                     await call.read()
                     os.kill(writers.processes["decoder"].pid, signal.SIGSTOP)
