@@ -8,6 +8,7 @@ from benchmarks.rig import Rig
 from benchmarks.step_timing import median_seconds, read_bandwidth, step_bytes, stepper
 from benchmarks.task import BASE, STREAMS
 from cache_daemon.kv_cache import KVCache, KVCacheLayout
+from decoder_svc.jobs import JobState
 from decoder_svc.runner import ModelRunner, start_runner
 
 _REPEATS = 100
@@ -26,7 +27,7 @@ def _seconds_per_token(rig: Rig, prompt_length: int) -> float:
     prompt = (start_prompt(rig.spec) + [200] * prompt_length)[:prompt_length]
     job = rig.job(rig.lease(0, [0]), prompt, min_new_tokens=40)
     rig.engine.scheduler.add(job)
-    while not job.generating:
+    while job.state is JobState.PREFILL:
         rig.engine.step()
     (seconds,) = median_seconds([rig.engine.step], repeats=30)
     job.cancel()

@@ -14,11 +14,11 @@ from model_runtime.tasks import Activity
 # A job's first token is reported at once, and later ones this often: a message for every token
 # would cost a good part of making it on a CPU, and more than that on a GPU.
 _REPORT_SECONDS = 0.05
-# How long running text waits for the encoder: so many times its last turn, within these seconds. A
+# How long running text waits for the encoder: so many times its last step, within these seconds. A
 # step reads all the weights however few its rows are, so on a CPU it pays to let the windows that
 # are being encoded join first.
-_PATIENCE_TURNS = 12
-_LEAST_PATIENCE, _MOST_PATIENCE = 0.2, 0.6
+_DELAY_STEPS = 12
+_MIN_DELAY, _MAX_DELAY = 0.2, 0.6
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class DecodeEngine:
         self._inbox.put(job)
 
     def set_encoder_busy(self, busy: bool) -> None:
-        """While the encoder wants the same cores, steps are few, and so have many rows."""
+        """CPU only: delays decode steps while the encoder runs, so that batches grow."""
         self._encoder_busy = busy
         if not busy:
             self._inbox.put(None)
@@ -73,13 +73,13 @@ class DecodeEngine:
         self.rows += len(batch.rows)
 
     def _take_jobs(self) -> None:
-        patience = 0.0
+        delay = 0.0
         if self._encoder_busy and not self.scheduler.has_urgent_work:
             self._report(self.scheduler.take_ended())
-            wanted = _PATIENCE_TURNS * self.activity.last_seconds
-            patience = min(max(wanted, _LEAST_PATIENCE), _MOST_PATIENCE)
+            wanted = _DELAY_STEPS * self.activity.last_seconds
+            delay = min(max(wanted, _MIN_DELAY), _MAX_DELAY)
         with contextlib.suppress(queue.Empty):
-            job = self._inbox.get(timeout=None if self.scheduler.idle else patience)
+            job = self._inbox.get(timeout=None if self.scheduler.idle else delay)
             while True:
                 if job:
                     self.scheduler.add(job)
@@ -87,7 +87,7 @@ class DecodeEngine:
 
     def _report(self, ended: list[Job]) -> None:
         now, reports = time.monotonic(), []
-        for job in self.scheduler.generating():
+        for job in self.scheduler.decoding():
             sent, when = self._reported.get(job, (0, 0.0))
             if now - when >= _REPORT_SECONDS and (settled := job.search.settled()) > sent:
                 best = job.search.live[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Protocol
 
 from decoder_svc.rows import Row
@@ -81,6 +82,13 @@ class Probe:
     token: int
 
 
+class JobState(Enum):
+    PREFILL = auto()
+    DECODE = auto()
+    FINISHED = auto()
+    FAILED = auto()
+
+
 @dataclass(eq=False)
 class Job:
     lease: LeasedSlots
@@ -88,13 +96,17 @@ class Job:
     slots: tuple[int, ...]  # The prompt is computed in the first.
     # Positions from this one on must be run, even if a slot holds them, for what they output.
     first_output: int
+    state: JobState = JobState.PREFILL
+    error: Exception | None = None  # why it failed
     cancelled: bool = False
-    error: Exception | None = None
-    complete: bool = False
 
     def __post_init__(self) -> None:
         if not self.lease.cross_length:
             raise InvalidInput("the lease's window has not been encoded")
+
+    @property
+    def complete(self) -> bool:
+        return self.state is JobState.FINISHED
 
     def cancel(self) -> None:
         """Any thread may call this. The job leaves before the next step."""
@@ -143,10 +155,6 @@ class DecodeJob(Job):
             if params.num_beams > 1
             else SingleSearch(slots[0], spec.eos_token_id, limit)
         )
-
-    @property
-    def generating(self) -> bool:
-        return bool(self.search.result or self.search.live[0].tokens)
 
     def row(self, token: int, position: int, slot: int, default_suppression: int) -> Row[float]:
         params = self.params

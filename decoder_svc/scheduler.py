@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from decoder_svc.jobs import AlignJob, DecodeJob, Job, Probe
+from decoder_svc.jobs import AlignJob, DecodeJob, Job, JobState, Probe
 from decoder_svc.rows import EXTEND_TOKENS, PrefillChunk, Row, SamplerOutput
 from decoder_svc.sampling.beam_search import common_length
 from model_runtime.config import PROMPT_ROWS, InvalidInput
@@ -63,13 +63,14 @@ class Scheduler:
     def has_urgent_work(self) -> bool:
         """Whether some job is urgent, or has yet to give its first token."""
         jobs = self._waiting + self._running
-        return any(job.lease.urgent or not _generating(job) for job in jobs)
+        return any(job.lease.urgent or job.state is JobState.PREFILL for job in jobs)
 
     def add(self, job: Job) -> None:
         self._waiting.append(job)
 
-    def generating(self) -> list[DecodeJob]:
-        return [job for job in self._running if isinstance(job, DecodeJob) and job.generating]
+    def decoding(self) -> list[DecodeJob]:
+        jobs = (job for job in self._running if job.state is JobState.DECODE)
+        return [job for job in jobs if isinstance(job, DecodeJob)]
 
     def token_counts(self) -> dict[int, int]:
         return {slot: len(contents.tokens) for slot, contents in enumerate(self._slots)}
@@ -87,13 +88,13 @@ class Scheduler:
 
     def schedule(self) -> ScheduledBatch:
         batch = ScheduledBatch()
-        for decoding in self.generating():
+        for decoding in self.decoding():
             self._schedule_decode(decoding, batch)
         for job in list(self._waiting):
             if not any(self._holds_up(other, job) for other in self._running):
                 self._start(job, batch)
         for job in self._running:
-            if not _generating(job):
+            if job.state is JobState.PREFILL:
                 self._schedule_prefill(job, batch)
         return batch
 
@@ -105,20 +106,21 @@ class Scheduler:
             job, chunk = batch.extend
             self.positions += len(chunk.tokens)
             self._slots[chunk.self_slot].tokens += chunk.tokens
-            job.complete = chunk.start + len(chunk.tokens) == len(job.prompt)
+            if chunk.start + len(chunk.tokens) == len(job.prompt):  # Only alignment gets here.
+                job.state = JobState.FINISHED
         for job, place in batch.owners:
             try:
                 self._update(job, batch.rows[place], outputs[place])
             except (InvalidInput, ArithmeticError) as error:
-                job.error = error
+                job.state, job.error = JobState.FAILED, error
 
     def _update(
         self, job: DecodeJob, rows: Sequence[Row[float]], outputs: Sequence[SamplerOutput]
     ) -> None:
-        # The probe is taken before any rule, so only the model itself can spoil it.
+        # The probe is taken before any logits processor, so only the model itself can spoil it.
         if any(math.isnan(output.probe_probability) for output in outputs):
             raise ArithmeticError("the model's numbers overflowed; serve it in bfloat16 or float32")
-        if not job.generating:
+        if job.state is JobState.PREFILL:
             contents = self._slots[job.slots[0]]
             for row, output in zip(rows, outputs, strict=True):
                 if job.probe and job.probe.position == row.position:
@@ -127,14 +129,14 @@ class Scheduler:
                 return
             outputs = outputs[-1:]
         job.forks = job.search.advance(outputs)
-        job.complete = job.search.result is not None
+        job.state = JobState.FINISHED if job.search.result else JobState.DECODE
 
     @staticmethod
     def _holds_up(running: Job, waiting: Job) -> bool:
-        # A job of the same lease that is reading its prompt may be computing a shared prefix.
+        # A job of the same lease that is in prefill may be computing a shared prefix.
         same_lease = running.lease.generation == waiting.lease.generation
         return same_lease and (
-            not _generating(running) or bool({*running.slots} & {*waiting.slots})
+            running.state is JobState.PREFILL or bool({*running.slots} & {*waiting.slots})
         )
 
     def _start(self, job: Job, batch: ScheduledBatch) -> None:
@@ -189,10 +191,6 @@ class Scheduler:
     ) -> None:
         batch.owners.append((job, slice(len(batch.rows), len(batch.rows) + len(places))))
         batch.rows += (job.row(*place, self._scratch_slot) for place in places)
-
-
-def _generating(job: Job) -> bool:
-    return isinstance(job, DecodeJob) and job.generating
 
 
 def _first_output(job: Job, contents: _Contents) -> int:

@@ -54,7 +54,7 @@ def step(state: StepState, inputs: Tensor) -> Tensor:
 def _next_tokens(state: StepState, logits: Tensor, row: Row[Tensor]) -> Tensor:
     total = logits.logsumexp(dim=1, keepdim=True)
     probe = (logits.gather(1, row.probe_token) - total).exp()
-    # As in transformers, beams apply the rules to log-probabilities, and do not normalise again.
+    # As in transformers, beams process log-probabilities, and do not normalise them again.
     in_beam = row.in_beam != 0
     origin = torch.where(in_beam, total, 0)
     scores = process_logits(logits, origin, row, state.processors, state.model.spec)

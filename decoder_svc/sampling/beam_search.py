@@ -1,4 +1,4 @@
-"""How the outcomes of steps become text: one sequence, or a beam search. No torch."""
+"""Turns the sampler's outputs into sequences: a single one, or a beam search. No torch."""
 
 import heapq
 import math
@@ -66,7 +66,7 @@ class BeamSearch:
         self._finished: list[Beam] = []  # best first
 
     def advance(self, outputs: Sequence[SamplerOutput]) -> list[tuple[int, int]]:
-        """Takes an outcome for each live beam. Returns the (source, target) slots to fork."""
+        """Takes an output for each live beam. Returns the (source, target) slots to fork."""
         width = len(self._slots)
         candidates = heapq.nlargest(
             2 * width,
@@ -97,7 +97,7 @@ class BeamSearch:
         return forks
 
     def settled(self) -> int:
-        """How many tokens all that may yet win have in common."""
+        """Length of the prefix shared by every live beam and the best finished: safe to stream."""
         return common_length(*(beam.tokens for beam in self.live + self._finished[:1]))
 
     def _normalized_score(self, beam: Beam) -> float:

@@ -16,8 +16,8 @@ NO_TOKEN = -1
 
 @dataclass(frozen=True)
 class LogitsProcessorState:
-    """One entry for each self slot. The scratch slot's bans are the checkpoint's own, and serve
-    every job that has no others."""
+    """What the processors keep on the device, for each self slot. The scratch slots' suppressed
+    tokens are the checkpoint's own, and serve every job that has no others."""
 
     tokens: Tensor  # [slots, positions]
     # Added to the logits: 0 or -inf. [slots, padded_vocab]
@@ -33,7 +33,7 @@ class LogitsProcessorState:
         suppressed[
             [token for token in spec.suppress_tokens if token < spec.vocab_size]
         ] = -torch.inf
-        # The rules send what they do not ban to the last logit, which is no token.
+        # The processors send what they do not suppress to the last logit, which is no token.
         begin_suppressed = [*spec.begin_suppress_tokens, padded_vocab(spec) - 1]
         return cls(
             tokens=torch.zeros(
@@ -87,13 +87,13 @@ def process_logits(
     penalised = _penalise(scores.gather(1, seen) - origin, row.repetition_penalty) + origin
     scores = scores.scatter(1, seen, penalised)
     phrases = processors.phrases[row.suppression[:, 0]]
-    bans = [
+    forbidden = [
         torch.where(_repeats_ngram(history, recent, row.no_repeat_ngram_size), seen, nowhere),
         torch.where(_completes_phrase(phrases, recent), phrases[:, :, 0], nowhere),
         torch.where(generated == 0, processors.begin_suppressed, nowhere),
         torch.where(generated < row.min_new_tokens, spec.eos_token_id, nowhere),
     ]
-    scores = scores.scatter(1, torch.cat(bans, dim=1), -torch.inf)
+    scores = scores.scatter(1, torch.cat(forbidden, dim=1), -torch.inf)
     return _apply_timestamp_rules(scores, row, history, recent, spec) if spec.timestamps else scores
 
 

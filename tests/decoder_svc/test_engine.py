@@ -11,7 +11,7 @@ from decoder_svc.engine import DecodeEngine
 
 @pytest.fixture
 def waiting_engine(toy, monkeypatch):
-    for bound in ("_LEAST_PATIENCE", "_MOST_PATIENCE"):
+    for bound in ("_MIN_DELAY", "_MAX_DELAY"):
         monkeypatch.setattr(engine_module, bound, 3600)
     reports = queue.Queue()
     engine = DecodeEngine(toy.runner, lambda batch: [reports.put(report) for report in batch])
@@ -42,3 +42,13 @@ def test_live_text_does_not_wait(toy, waiting_engine):
     while not next_report().last:
         pass
     assert job.complete
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_job_with_no_token_left_fails_alone_while_the_encoder_is_busy(toy, waiting_engine, beams):
+    engine, next_report = waiting_engine
+    params = {"allowed_tokens": (7,), "suppressed": ((7,),), "num_beams": beams}
+    engine.submit(stuck := toy.job(toy.lease(0, [0, 1]), toy.prompt, **params))
+    assert next_report().last and "no usable token" in str(stuck.error)
+    engine.submit(fine := toy.job(toy.lease(0, [2]), toy.prompt, max_new_tokens=1))
+    assert next_report().last and fine.complete
