@@ -130,7 +130,7 @@ class ReplicaConfig:
     memory_bytes: int | None = None
     # False: the step runs uncompiled, which starts sooner.
     compile: bool = True
-    # None: on where `precision` is "auto" on a CPU and the model's size is known to bear it.
+    # None: on where `precision` is "auto" on a CPU and these very weights are known to bear it.
     cached_tail: bool | None = None
     # For tensor work, in the encoder and in the decoder. None: every core that we may use.
     threads: int | None = None

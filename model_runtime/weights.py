@@ -1,5 +1,6 @@
 """Reads single tensors from a checkpoint, so that each half loads only its own."""
 
+import hashlib
 from collections.abc import Callable
 from functools import partial
 
@@ -40,6 +41,13 @@ class Weights:
             if name in self._readers:
                 return self._readers[name]()
         raise self._folder.error(f"its weights lack {names[-1]}")
+
+    def fingerprint(self) -> str:
+        """A hash of the start of every tensor, which tells a fine-tune from its base model."""
+        digest = hashlib.sha256()
+        for name in sorted(self._readers):
+            digest.update(self.raw(name).flatten()[:256].half().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         # A copy, so that the file's mapping ends with the loading.

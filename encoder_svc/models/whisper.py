@@ -17,7 +17,6 @@ from transformers.audio_utils import mel_filter_bank
 from cache_daemon.kv_cache import KVCache
 from encoder_svc.layers import CrossProjection, EncoderInput, EncoderLayer, EncoderOutput
 from model_runtime.config import SAMPLE_RATE, InvalidInput, ReplicaConfig
-from model_runtime.devices import Runtime
 from model_runtime.families.whisper import (
     HOP,
     SAMPLES_PER_POSITION,
@@ -52,9 +51,9 @@ class LogMel:
 
 _MARGIN = round(3 / SECONDS_PER_POSITION)
 _SILENCE = -0.7  # What padding becomes in the log-mel of speech at a usual level.
-# (encoder layers, width) of the sizes whose accuracy holds with the tail: base. The study is in
-# docs/performance.md.
-_BEAR_THE_TAIL = {(6, 512)}
+# The weights whose accuracy was measured to hold with the tail, by `Weights.fingerprint`. The study
+# is in docs/performance.md.
+_MEASURED_WITH_TAIL = {"b4e2617c4a5eaaaa": "openai/whisper-base"}
 
 
 class WhisperEncoder:
@@ -73,7 +72,7 @@ class WhisperEncoder:
             weights.norm("model.encoder.layer_norm", spec.encoder.layer_norm_eps),
             [weights.linear(f"{name}.k_proj", f"{name}.v_proj") for name in crosses],
         )
-        self.cached_tail = _uses_tail(config, spec, self._runtime)
+        self.cached_tail = _uses_tail(config, weights)
         self._tails: list[Tensor] = []  # for each layer
         if self.cached_tail:
             self._encode_silence(spec)
@@ -124,7 +123,8 @@ class WhisperEncoder:
         self._cross.write(x, KVCache(self._silent_slot, self._kv_cache.self_kv), [0])
 
 
-def _uses_tail(config: ReplicaConfig, spec: WhisperSpec, runtime: Runtime) -> bool:
+def _uses_tail(config: ReplicaConfig, weights: Weights) -> bool:
+    runtime = weights.runtime
     # float32 is the exact path. A GPU batches windows, and there a clip's margin would depend on
     # the length of its neighbours.
     if runtime.precision == "float32" or runtime.is_cuda:
@@ -132,7 +132,7 @@ def _uses_tail(config: ReplicaConfig, spec: WhisperSpec, runtime: Runtime) -> bo
     if config.cached_tail is not None:
         return config.cached_tail
     tuned = config.precision == "auto" and runtime.precision == "int8"
-    return tuned and (spec.encoder.num_layers, spec.encoder.hidden_size) in _BEAR_THE_TAIL
+    return tuned and weights.fingerprint() in _MEASURED_WITH_TAIL
 
 
 def _as_linear(weights: Weights, name: str) -> tuple[Tensor, Tensor]:

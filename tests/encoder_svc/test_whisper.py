@@ -1,11 +1,14 @@
 import logging
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from benchmarks.random_models import start_prompt
 from benchmarks.rig import Rig
 from encoder_svc.layers import EncoderInput
+from model_runtime.checkpoint import open_checkpoint
 from model_runtime.devices import has_avx2
 from model_runtime.kernels import avx2
 from tests.support import media
@@ -64,6 +67,14 @@ def test_the_tail_is_not_used_where_it_was_not_asked_for_and_never_in_float32(co
 )
 def test_whisper_base_uses_the_tail_by_default(config, used):
     assert Rig("openai/whisper-base", slots=1, self_slots=1, **config).encoder.cached_tail is used
+
+
+def test_a_fine_tune_of_whisper_base_does_not(tmp_path):
+    folder = shutil.copytree(open_checkpoint("openai/whisper-base").folder.path, tmp_path / "tuned")
+    weights = load_file(folder / "model.safetensors")
+    weights["model.decoder.layers.5.encoder_attn.v_proj.weight"] *= 1.01
+    save_file(weights, folder / "model.safetensors")
+    assert not Rig(folder, slots=1, self_slots=1, precision="auto").encoder.cached_tail
 
 
 def test_without_a_compiler_the_same_step_runs_uncompiled_and_the_log_says_so(
