@@ -60,16 +60,16 @@ async def serve(
     stack: contextlib.AsyncExitStack,
 ) -> RunningService:
     """Serves the core's methods as the calls in `proto`. Stopping the service unwinds `stack`."""
-    link = DirectLink(core, broken)
+    dispatcher = Dispatcher(core, broken)
     (service,) = proto.DESCRIPTOR.services_by_name.values()
-    handlers = {method.name: _grpc_handler(link, method) for method in service.methods}
+    handlers = {method.name: _grpc_handler(dispatcher, method) for method in service.methods}
     generic = grpc.method_handlers_generic_handler(service.full_name, handlers)
     server, address = await listen(lambda s: s.add_generic_rpc_handlers([generic]), host, token)
     stack.push_async_callback(server.stop, None)
     return RunningService(address, broken, stack.pop_all().aclose)
 
 
-class DirectLink:
+class Dispatcher:
     """Calls a core's methods by their names in the .proto. Every failure is a CallFailed."""
 
     def __init__(self, core: object, broken: asyncio.Future[str]) -> None:
@@ -103,13 +103,15 @@ class DirectLink:
             raise CallFailed(grpc.StatusCode.DATA_LOSS, repr(error)) from None
 
 
-def _grpc_handler(link: DirectLink, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
+def _grpc_handler(
+    dispatcher: Dispatcher, method: MethodDescriptor
+) -> "grpc.RpcMethodHandler[Any, Any]":
     async def handle(request: Any, context: Any) -> Any:
         try:
             if not method.server_streaming:
-                return await link.call(method.name, request)
+                return await dispatcher.call(method.name, request)
             # Written and not yielded: gRPC would leave a cancelled generator unclosed.
-            async with contextlib.aclosing(link.stream(method.name, request)) as responses:
+            async with contextlib.aclosing(dispatcher.stream(method.name, request)) as responses:
                 async for response in responses:
                     await context.write(response)
         except CallFailed as error:

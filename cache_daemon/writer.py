@@ -142,7 +142,7 @@ class CacheWriter:
             self._receiver.cancel()
             await asyncio.wait([self._receiver])
         await self._inbox.aclose()
-        await self._link.close()
+        await self._link.aclose()
 
     def _check_mark(self, owner: str) -> None:
         if not self.kv_cache.has_mark(owner, self._epoch):

@@ -60,7 +60,7 @@ class GrpcLink:
             finally:
                 call.cancel()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._channel.close()
 
 

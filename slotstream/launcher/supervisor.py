@@ -8,8 +8,6 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
-import grpc
-
 from model_runtime.config import StartupError
 from slotstream.gateway.cluster.directory import ReplicaRecord
 from slotstream.launcher.executors import Executor, WorkerHandle, WorkerLost
@@ -18,7 +16,7 @@ from slotstream.launcher.workers import CacheDaemonWorker, DecoderWorker, Encode
 from slotstream_protos.internal.cache_pb2_grpc import CacheStub
 from slotstream_protos.internal.decoder_pb2_grpc import DecoderStub
 from slotstream_protos.internal.encoder_pb2_grpc import EncoderStub
-from slotstream_protos.transport import open_channel, token_metadata
+from slotstream_protos.transport import CallFailed, connect
 from slotstream_protos.v1.admin_pb2 import GetStatsRequest
 
 logger = logging.getLogger(__name__)
@@ -191,12 +189,11 @@ class SupervisedReplica(Supervised):
         raise WorkerLost(f"{worker.title} is broken: {await worker.call('broken')}")
 
     async def _until_hung(self, role: Role, worker: WorkerHandle, address: str) -> None:
-        metadata = token_metadata(self._supervisor.token)
-        async with open_channel(address) as channel:
-            stub: Any = _STUBS[role](channel)
+        link = connect(_STUBS[role], address, self._supervisor.token)
+        async with contextlib.aclosing(link):
 
             async def probe() -> None:
-                stats = await stub.GetStats(GetStatsRequest(), metadata=metadata)
+                stats = await link.call("GetStats", GetStatsRequest())
                 busy = 0 if role is CacheDaemonWorker else stats.current_seconds
                 if busy > self.planned.config.work_seconds:
                     raise WorkerLost(f"{worker.title} has been stuck on one job for {busy:.0f} s")
@@ -215,7 +212,7 @@ async def probe_until_hung(
         except TimeoutError:
             missed += 1
             continue
-        except grpc.RpcError:
+        except CallFailed:
             missed += 1
         await asyncio.sleep(period)
     raise WorkerLost(f"{worker.title} has not answered for {hang_seconds:g} s")

@@ -45,7 +45,7 @@ class Peers:
             peer.record = record
             self._peers[record.peer_address] = peer
         for peer in before.values():
-            await peer.link.close()
+            await peer.link.aclose()
 
     def load(self) -> Counter[str]:
         """Their windows, by replica."""

@@ -120,7 +120,7 @@ class ReplicaClient:
         for break_lease in list(self.holders):
             break_lease()
         for link in self._links:
-            await link.close()
+            await link.aclose()
 
     async def _watch(self) -> None:
         while True:
