@@ -1,9 +1,10 @@
 """The gateway itself: what the gRPC and HTTP front ends both call."""
 
+import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from typing import BinaryIO
 
 import grpc
 
@@ -20,7 +21,7 @@ from slotstream.gateway.replicas.router import Router
 from slotstream.gateway.requests import uploads
 from slotstream.gateway.requests.admission import Admission, already_running, read_request_id
 from slotstream.gateway.requests.request import Kind, Request
-from slotstream.gateway.requests.tasks import closing
+from slotstream.gateway.requests.tasks import MemoryBudget, closing
 from slotstream.gateway.requests.uploads import MAX_OPTIONS_BYTES
 from slotstream.gateway.speech.file import transcribe_file
 from slotstream.gateway.speech.live import transcribe_live
@@ -30,6 +31,12 @@ from slotstream_protos.v1.events_pb2 import Event, Started
 from slotstream_protos.v1.models_pb2 import ListModelsResponse
 from slotstream_protos.v1.speech_pb2 import LiveMode, TranscribeOptions
 from slotstream_protos.v1.vision_pb2 import CaptionOptions
+
+_Chunks = AsyncIterator[bytes]
+_Events = AsyncGenerator[Event, None]
+_Options = TranscribeOptions | CaptionOptions
+_Pipeline = Callable[..., _Events]  # takes a request, its adapter, and its file if it has one
+_SHORT_OPTIONS_BYTES = 256
 
 
 class Gateway:
@@ -42,6 +49,7 @@ class Gateway:
         self.name = name
         self._registry = registry
         self._keys = Keys(settings)
+        self._memory = MemoryBudget()
         self._router = Router(registry, token)
         self._peers = Peers(token)
         self._metrics = Metrics([model.name for model in registry], self._replica_stats)
@@ -59,60 +67,29 @@ class Gateway:
         """
         return self._admission.reserve(kind)
 
-    async def transcribe(
-        self,
-        caller: Caller,
-        options: TranscribeOptions,
-        chunks: AsyncIterator[bytes],
-        size: int | None = None,
-    ) -> AsyncGenerator[Event, None]:
-        request = self._request(caller, "transcribe", options, size)
-        adapter = ADAPTERS[request.model.spec.family](request.model, options)
-        work = _on_upload(
-            request, chunks, size, lambda file: transcribe_file(request, adapter, file)
-        )
-        async with self._running(request, work) as events:
-            async for event in events:
-                yield event
+    def transcribe(
+        self, caller: Caller, options: TranscribeOptions, chunks: _Chunks, size: int | None = None
+    ) -> _Events:
+        work = functools.partial(_on_upload, transcribe_file, chunks, size)
+        return self._serve(caller, "transcribe", options, size, work)
 
-    async def transcribe_live(
-        self,
-        caller: Caller,
-        options: TranscribeOptions,
-        mode: LiveMode,
-        chunks: AsyncIterator[bytes],
-    ) -> AsyncGenerator[Event, None]:
-        request = self._request(caller, "live", options, None)
-        adapter = ADAPTERS[request.model.spec.family](request.model, options)
+    def transcribe_live(
+        self, caller: Caller, options: TranscribeOptions, mode: LiveMode, chunks: _Chunks
+    ) -> _Events:
         chunks = uploads.with_timeout(chunks, self.settings.upload_timeout)
-        work = transcribe_live(request, adapter, mode, chunks)
-        async with self._running(request, work) as events:
-            async for event in events:
-                yield event
+        work = functools.partial(transcribe_live, mode=mode, chunks=chunks)
+        return self._serve(caller, "live", options, None, work)
 
-    async def caption(
-        self,
-        caller: Caller,
-        options: CaptionOptions,
-        chunks: AsyncIterator[bytes],
-        size: int | None = None,
-    ) -> AsyncGenerator[Event, None]:
-        request = self._request(caller, "caption", options, size)
-        adapter = ADAPTERS[request.model.spec.family](request.model, options)
-        work = _on_upload(
-            request, chunks, size, lambda file: vision.caption(request, adapter, file)
-        )
-        async with self._running(request, work) as events:
-            async for event in events:
-                yield event
+    def caption(
+        self, caller: Caller, options: CaptionOptions, chunks: _Chunks, size: int | None = None
+    ) -> _Events:
+        work = functools.partial(_on_upload, vision.caption, chunks, size)
+        return self._serve(caller, "caption", options, size, work)
 
     def list_models(self) -> ListModelsResponse:
-        return ListModelsResponse(
-            models=[
-                self._registry.describe(model, self.settings, len(self._router.usable(model.name)))
-                for model in self._registry
-            ]
-        )
+        ready = {model: len(self._router.usable(model.name)) for model in self._registry}
+        models = [self._registry.describe(model, self.settings, ready[model]) for model in ready]
+        return ListModelsResponse(models=models)
 
     @property
     def ready(self) -> bool:
@@ -150,13 +127,9 @@ class Gateway:
         await self._router.update([])
         await self._peers.update([])
 
-    def _request(
-        self,
-        caller: Caller,
-        kind: Kind,
-        options: TranscribeOptions | CaptionOptions,
-        size: int | None,
-    ) -> Request:
+    async def _serve(
+        self, caller: Caller, kind: Kind, options: _Options, size: int | None, pipeline: _Pipeline
+    ) -> _Events:
         if options.ByteSize() > MAX_OPTIONS_BYTES:
             raise invalid(f"the options are longer than the limit of {MAX_OPTIONS_BYTES:,} bytes")
         uploads.check_size(size or 0, self.settings)
@@ -165,15 +138,21 @@ class Gateway:
             message = f"{model.name} is warming up; try again shortly"
             raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, message)
         request_id = read_request_id(options.request_id)
-        return Request(request_id, kind, model, caller, self.settings, self._router, self._metrics)
+        shared = self.settings, self._router, self._metrics, self._memory
+        request = Request(request_id, kind, model, caller, *shared)
 
-    def _running(
-        self, request: Request, work: AsyncIterator[Event]
-    ) -> contextlib.aclosing[AsyncGenerator[Event, None]]:
-        run = self._admission.start(request, self._pipeline(request, work))
-        return contextlib.aclosing(run.events())
+        def check() -> _Events:
+            return pipeline(request, ADAPTERS[model.spec.family](model, options))
 
-    async def _pipeline(self, request: Request, work: AsyncIterator[Event]) -> AsyncIterator[Event]:
+        # Long options are checked in a thread, once the request holds its place.
+        checked = check() if options.ByteSize() <= _SHORT_OPTIONS_BYTES else check
+        run = self._admission.start(request, self._events(request, checked))
+        async with contextlib.aclosing(run.events()) as events:
+            async for event in events:
+                yield event
+
+    async def _events(self, request: Request, checked: _Events | Callable[[], _Events]) -> _Events:
+        work = await asyncio.to_thread(checked) if callable(checked) else checked
         async with closing(work):
             if await self._peers.is_running(request.id):
                 raise already_running(request.id)
@@ -186,14 +165,10 @@ class Gateway:
 
 
 async def _on_upload(
-    request: Request,
-    chunks: AsyncIterator[bytes],
-    size: int | None,
-    work: Callable[[BinaryIO], AsyncIterator[Event]],
-) -> AsyncIterator[Event]:
+    pipeline: _Pipeline, chunks: _Chunks, size: int | None, request: Request, adapter: object
+) -> _Events:
     async with uploads.spool(chunks, size, request.settings) as file:
         request.uploaded_at = time.monotonic()
-        events = work(file)
-        async with closing(events):
+        async with contextlib.aclosing(pipeline(request, adapter, file)) as events:
             async for event in events:
                 yield event

@@ -9,6 +9,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from model_runtime.tasks import spawn
 from slotstream.gateway import ports, rpc
 from slotstream.gateway.cluster.directory import Directory, open_directory
 from slotstream.gateway.core import Gateway
@@ -61,6 +62,8 @@ class RunningGateway:
         settings = gateway.settings
         self.gateway = gateway
         self.directory = directory
+        # The cause, once a background task has failed. Its owner must then replace it.
+        self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._health = health.aio.HealthServicer()
         self._grpc = grpc.aio.server(
             interceptors=[rpc.ReflectionGuard(gateway)], options=ports.GRPC_OPTIONS
@@ -88,10 +91,10 @@ class RunningGateway:
             )
         await self._report_health()
         await self._grpc.start()
-        self._http_task = asyncio.create_task(self._http.serve([self._http_port]))
+        self._http_task = spawn(self._http.serve([self._http_port]), "HTTP", self._break)
         self._loops = [
-            asyncio.create_task(self._keep_exchanging(peer_address)),
-            asyncio.create_task(self._keep_reporting()),
+            spawn(self._keep_exchanging(peer_address), "the directory's loop", self._break),
+            spawn(self._keep_reporting(), "the health loop", self._break),
         ]
 
     async def wait_ready(self) -> None:
@@ -113,7 +116,7 @@ class RunningGateway:
         await asyncio.wait(self._loops)
         await self._report_health()
         self._http.should_exit = True
-        await asyncio.gather(self._grpc.stop(_DELIVERY_SECONDS), self._http_task)
+        await asyncio.gather(self._grpc.stop(_DELIVERY_SECONDS), asyncio.wait([self._http_task]))
         if self._peer_server:
             await self._peer_server.stop(None)
         await self.gateway.close()
@@ -127,6 +130,10 @@ class RunningGateway:
             except Exception:  # Were this loop to end, no replica would ever be replaced.
                 log.exception("the directory could not be read")
             await asyncio.sleep(_EXCHANGE_INTERVAL if self._ready.is_set() else _HEALTH_INTERVAL)
+
+    def _break(self, cause: str) -> None:
+        if not self.broken.done():
+            self.broken.set_result(cause)
 
     async def _keep_reporting(self) -> None:
         while True:

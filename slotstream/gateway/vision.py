@@ -6,17 +6,16 @@ import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from model_runtime.config import VisionSpec
 from slotstream.errors import invalid
-from slotstream.gateway.media.image import read_image
+from slotstream.gateway.media.image import ImageReader
 from slotstream.gateway.models import ServedModel
 from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.requests.request import Request
-from slotstream.gateway.requests.tasks import StreamingTask, cancel
+from slotstream.gateway.requests.tasks import MediaCalls, StreamingTask, cancel
 from slotstream.gateway.text.sampling_params import read_sampling_params
 from slotstream_protos.internal.decoder_pb2 import DecodeResponse, Finish, Phrase, SamplingParams
 from slotstream_protos.v1.events_pb2 import (
@@ -124,34 +123,25 @@ class CaptionDraft:
         )
 
 
-# Huge images wait for each other in their threads, which uploads and speech must not need.
-_image_threads = ThreadPoolExecutor(thread_name_prefix="image")
-
-
 async def caption(
     request: Request, adapter: VisionAdapter, file: BinaryIO
 ) -> AsyncGenerator[Event, None]:
     """Every event after Started. A prompt's window is its place among the prompts."""
-    warnings: list[str] = []
-    read = functools.partial(
-        read_image,
-        file,
-        size=adapter.spec.image_size,
-        resample=adapter.spec.resample,
-        max_pixels=request.settings.max_image_pixels,
-        warn=warnings.append,
-    )
-    pixels = await asyncio.wrap_future(_image_threads.submit(read))
+    spec, limit = adapter.spec, request.settings.max_image_pixels
+    with MediaCalls() as calls:
+        reader = await calls.run(ImageReader, file, spec.image_size, spec.resample, limit)
+        await request.memory.take(reader.memory_bytes, until=calls)
+        pixels = await calls.run(reader.read)
     captions = _Captions(request, adapter)
     # The limits on prompts and tokens bound what waits for a slow reader.
-    job = StreamingTask[Event](functools.partial(captions.write, pixels.tobytes()))
+    writer = StreamingTask[Event](functools.partial(captions.write, pixels.tobytes()))
     try:
-        async for event in job.results():
+        async for event in writer.results():
             yield event
     finally:
-        await cancel(job.task)
+        await cancel(writer.task)
     cut = [draft for draft in captions.drafts if draft.finish and not draft.finish.stopped]
-    warnings += [_cut_warning(draft, adapter) for draft in cut]
+    warnings = reader.warnings + [_cut_warning(draft, adapter) for draft in cut]
     reason = FINISH_REASON_LENGTH if cut else FINISH_REASON_STOP
     yield Event(done=Done(finish_reason=reason, warnings=warnings))
 

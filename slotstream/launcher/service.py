@@ -78,7 +78,9 @@ class ForegroundService:
         gateway = await server.start_gateway(self._settings, self._supervisor.token)
         try:
             published = self._supervisor.keep_published(gateway.directory.publish)
-            await first_of(self._serve(gateway), published, _signalled(self._abort))
+            await first_of(
+                self._serve(gateway), published, _signalled(self._abort), _broken(gateway)
+            )
         finally:
             await gateway.stop()
 
@@ -89,6 +91,10 @@ class ForegroundService:
         _signal(self._warm)
         await first_of(_signalled(self._drain), report_failures(self._supervisor.replicas))
         await gateway.drain()
+
+
+async def _broken(gateway: "RunningGateway") -> None:
+    raise StartupError(f"the gateway is broken: {await asyncio.shield(gateway.broken)}")
 
 
 def _signal(flag: futures.Future[None]) -> None:

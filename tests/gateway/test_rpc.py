@@ -1,5 +1,6 @@
 """The public services as a client in any language meets them."""
 
+import asyncio
 import socket
 
 import pytest
@@ -10,11 +11,14 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from model_runtime.config import StartupError
 from slotstream.gateway import core
+from slotstream.gateway.ports import HttpServer
 from slotstream.gateway.requests.uploads import MAX_MESSAGE_BYTES
+from slotstream.gateway.server import RunningGateway, start_gateway
+from slotstream.settings import Settings
 from slotstream_protos.v1 import models_pb2, speech_pb2, vision_pb2
 from tests.support import media
 from tests.support.calls import Api, Upload, clip, fails, tokens_of
-from tests.support.stack import eventually
+from tests.support.stack import DEFAULTS, TINY, eventually
 
 
 @pytest.fixture
@@ -130,6 +134,21 @@ def test_a_bug_of_ours_ends_one_request_and_shows_only_in_the_log(
         api.transcribe(request_id="unlucky")
     assert "a private detail" in caplog.text
     assert check_sound(api) == {"INTERNAL": 1}
+
+
+@pytest.mark.parametrize("part", ["http", "health"])
+async def test_a_gateway_whose_background_task_fails_says_so(part, monkeypatch, caplog):
+    async def fail(*_):
+        raise OSError("out of order")
+
+    targets = {"http": (HttpServer, "serve"), "health": (RunningGateway, "_keep_reporting")}
+    monkeypatch.setattr(*targets[part], fail)
+    running = await start_gateway(Settings(models=[TINY], **DEFAULTS), "token")
+    try:
+        assert "out of order" in await asyncio.wait_for(running.broken, 30)
+        assert "out of order" in caplog.text
+    finally:
+        await running.stop()
 
 
 def test_health_is_serving_only_while_a_replica_is_ready(stack, serve):

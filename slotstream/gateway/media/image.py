@@ -4,9 +4,8 @@ import contextlib
 import io
 import math
 import struct
-import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import BinaryIO, cast
 
 import numpy as np
@@ -22,6 +21,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "TIFF", "BMP", "ICO", 
 # Up to this size an image is resized in one step, exactly as transformers does it.
 _ORDINARY_PIXELS = 65_000_000
 _STRIP_PIXELS = 4_000_000
+_DAMAGED = "cannot read the image: it is damaged or cut short"
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -31,8 +31,6 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# A small file can unpack to a gigabyte.
-_one_huge_image = threading.Lock()
 
 pi_heif.register_heif_opener()
 # Pillow has these for the whole process only. Like a browser, show what there is of a damaged file.
@@ -40,57 +38,62 @@ ImageFile.LOAD_TRUNCATED_IMAGES = True
 warnings.simplefilter("error", Image.DecompressionBombWarning)
 
 
-def read_image(
-    file: BinaryIO,
-    *,
-    size: int,
-    resample: int,
-    max_pixels: int,
-    warn: Callable[[str], None] = lambda warning: None,
-) -> NDArray[np.uint8]:
-    """Gives RGB [size, size, 3]. Of an animation or a multi-page file, the first picture."""
-    upload = Upload(file)
-    # Pillow's own limit covers pictures that are nested in others, so it stays, but not below ours.
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, max_pixels)
-    try:
-        image = Image.open(cast(BinaryIO, upload), formats=_FORMATS)
-        if image.width * image.height > max_pixels:
-            raise _too_large(f"{image.width} x {image.height}", max_pixels)
-        picture, damaged = _decode(image, upload, size)
-        pixels = np.asarray(picture.resize((size, size), resample))
-    except SlotstreamError:
-        raise
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise _too_large("too many", max_pixels) from error
-    except UnidentifiedImageError as error:
-        raise _unreadable(upload) from error
-    except Exception as error:  # Pillow's plugins raise nearly every built-in type on bad data.
-        cause = " ".join(str(error).split())
-        raise invalid(f"cannot read the image: it is damaged or cut short ({cause})") from error
-    if damaged:
-        if (pixels == pixels[0, 0]).all():
-            raise invalid("cannot read the image: it is damaged or cut short, and shows nothing")
-        warn("the image is damaged or cut short; the part that could be read was captioned")
-    return pixels
+class ImageReader:
+    """Reads the header at once. Of an animation or of several pages, it takes the first."""
+
+    def __init__(self, file: BinaryIO, size: int, resample: int, max_pixels: int) -> None:
+        self._upload = Upload(file)
+        self._size, self._resample, self._max_pixels = size, resample, max_pixels
+        self.warnings: list[str] = []
+        # Pillow's own limit covers pictures nested in others, so it stays, but not below ours.
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, max_pixels)
+        with self._refusals():
+            self._image = image = Image.open(cast(BinaryIO, self._upload), formats=_FORMATS)
+            if image.width * image.height > max_pixels:
+                raise _too_large(f"{image.width} x {image.height}", max_pixels)
+            if image.width * image.height > _ORDINARY_PIXELS:
+                image.draft(None, (4 * size, 4 * size))  # JPEG decodes at as little as an eighth.
+        # What `read` may need: the codec's picture, Pillow's and ours, at 4 bytes a pixel.
+        self.memory_bytes = 12 * image.width * image.height
+
+    def read(self) -> NDArray[np.uint8]:
+        """Returns RGB [size, size, 3]."""
+        with self._refusals(), contextlib.closing(self._image):
+            picture, damaged = _decode(self._image, self._upload, self._size)
+            pixels = np.asarray(picture.resize((self._size, self._size), self._resample))
+        if damaged:
+            if (pixels == pixels[0, 0]).all():
+                raise invalid(f"{_DAMAGED}, and shows nothing")
+            self.warnings.append(
+                "the image is damaged or cut short; the part that could be read was captioned"
+            )
+        return pixels
+
+    @contextlib.contextmanager
+    def _refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except SlotstreamError:
+            raise
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+            raise _too_large("too many", self._max_pixels) from error
+        except UnidentifiedImageError as error:
+            raise _unreadable(self._upload) from error
+        except Exception as error:  # Pillow's plugins raise nearly every built-in type on bad data.
+            raise invalid(f"{_DAMAGED} ({' '.join(str(error).split())})") from error
 
 
 def _decode(image: Image.Image, upload: Upload, size: int) -> tuple[Image.Image, bool]:
-    """The upright RGB picture, and whether part of it is missing."""
-    if image.width * image.height > _ORDINARY_PIXELS:
-        image.draft(None, (4 * size, 4 * size))  # JPEG decodes at as little as an eighth.
-    huge = image.width * image.height > _ORDINARY_PIXELS
-    with _one_huge_image if huge else contextlib.nullcontext():
-        damaged = not _structure_holds(image, upload.view())
-        if image.format == "HEIF":  # Its plugin would turn a failure into a black picture.
-            image = pi_heif.open_heif(upload.view()).to_pillow()
-        upload.read_past_end = False
-        image.load()
-        damaged |= upload.read_past_end and image.format != "JPEG2000"  # That one always does.
-        turn = _turn(image)
-        white = _white_level(image)
-        picture = _shrink(image, white, size) if huge else _flatten(image, white)
-        if picture is not image:
-            image.close()
+    """Returns the upright RGB picture, and whether part of it is missing."""
+    damaged = not _structure_holds(image, upload.view())
+    if image.format == "HEIF":  # Its plugin would turn a failure into a black picture.
+        image = pi_heif.open_heif(upload.view()).to_pillow()
+    upload.read_past_end = False
+    image.load()
+    damaged |= upload.read_past_end and image.format != "JPEG2000"  # That one always does.
+    turn, picture = _turn(image), _flatten_in_strips(image, size)
+    if picture is not image:
+        image.close()
     return (picture if turn is None else picture.transpose(turn)), damaged
 
 
@@ -145,14 +148,22 @@ def _flatten(image: Image.Image, white: float | None) -> Image.Image:
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return image.convert("RGB")
 
 
-def _shrink(image: Image.Image, white: float | None, size: int) -> Image.Image:
-    """Flattens a huge image a strip at a time, so that there is never a second copy of it."""
-    across, down = (max(side // (4 * size), 1) for side in image.size)
-    strips = [_flatten(strip, white).reduce((across, down)) for strip in _strips(image, down)]
-    return Image.fromarray(np.concatenate([np.asarray(strip) for strip in strips]))
+def _flatten_in_strips(image: Image.Image, size: int) -> Image.Image:
+    """Returns RGB, and makes no other whole copy. A huge image is shrunk on the way."""
+    across = down = 1
+    if image.width * image.height > _ORDINARY_PIXELS:
+        across, down = (max(side // (4 * size), 1) for side in image.size)
+    elif image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    white, top = _white_level(image), 0
+    picture = Image.new("RGB", (math.ceil(image.width / across), math.ceil(image.height / down)))
+    for strip in _strips(image, down):
+        picture.paste(_flatten(strip, white).reduce((across, down)), (0, top))
+        top += strip.height // down
+    return picture
 
 
 def _strips(image: Image.Image, multiple: int = 1) -> Iterator[Image.Image]:

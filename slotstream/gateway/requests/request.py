@@ -18,7 +18,7 @@ from slotstream.gateway.replicas.client import ReplicaLost
 from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.replicas.router import Router
 from slotstream.gateway.requests.results import status_of
-from slotstream.gateway.requests.tasks import closing
+from slotstream.gateway.requests.tasks import MemoryBudget, closing
 from slotstream.settings import Settings
 from slotstream_protos.internal.cache_pb2 import LeaseRequest
 from slotstream_protos.internal.encoder_pb2 import EncodeRequest
@@ -49,20 +49,22 @@ class Request:
         settings: Settings,
         router: Router,
         metrics: Metrics,
+        memory: MemoryBudget,
     ) -> None:
         self.id = request_id
         self.kind = kind
         self.model = model
         self.caller = caller
         self.settings = settings
+        self.memory = memory
         self.admitted_at = time.monotonic()
         self.uploaded_at: float | None = None  # stays None for live audio
         self.tokens = 0
+        self.audio_seconds = 0.0
         # Why the request must end, once that is decided. It takes no further lease.
         self.error: SlotstreamError | None = None
         self._router = router
         self._metrics = metrics
-        self._audio_seconds = 0.0
         self._leases: set[ReplicaLease] = set()
         self._unrouted = 0
 
@@ -77,15 +79,10 @@ class Request:
         idle = "uploading" if self.uploaded_at is None and self.kind != "live" else "reading"
         return next((state for state in _LEASE_STATES if state in states), idle)
 
-    @property
-    def audio_seconds(self) -> float:
-        return self._audio_seconds
-
-    @audio_seconds.setter
-    def audio_seconds(self, seconds: float) -> None:
-        added = max(0.0, seconds - self._audio_seconds)
-        self._metrics.audio_seconds.labels(self.model.name).inc(added)
-        self._audio_seconds += added
+    def count_audio(self, seconds: float) -> None:
+        """Notes how much of the recording has been read."""
+        self._metrics.audio_seconds.labels(self.model.name).inc(seconds - self.audio_seconds)
+        self.audio_seconds = seconds
 
     def count_fallback(self) -> None:
         self._metrics.fallbacks.labels(self.model.name).inc()

@@ -6,7 +6,6 @@ import heapq
 import itertools
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 import numpy as np
@@ -15,7 +14,7 @@ from model_runtime.config import SAMPLE_RATE
 from slotstream.gateway.media.audio import AudioReader
 from slotstream.gateway.media.samples import Samples
 from slotstream.gateway.requests.request import Request
-from slotstream.gateway.requests.tasks import StreamingTask, cancel
+from slotstream.gateway.requests.tasks import MediaCalls, StreamingTask, cancel
 from slotstream.gateway.speech.adapter import SpeechAdapter
 from slotstream.gateway.speech.transcriber import Transcriber
 from slotstream.gateway.speech.transcript import TranscriptBuilder, Update
@@ -53,13 +52,13 @@ class Recording:
     def steps(self) -> Iterator[list[Window]]:
         """The windows that each block completes, so that hours of silence can be interrupted."""
         head = self._read_head()
-        if self._glance and 0 < sum(block.shape[1] for block in head) <= self._longest:
+        if 0 < sum(block.shape[1] for block in head) <= self._longest:
             clip = np.concatenate([block[0] for block in head])
             if SileroVad().speaks_throughout(clip):
                 self._samples = len(clip)
                 yield [Window(clip, offset=0)]
                 return
-        for block in itertools.chain(head, self._blocks):
+        for block in itertools.chain((head.pop(0) for _ in range(len(head))), self._blocks):
             self._samples += block.shape[1]
             for samples, vad, segmenter in zip(block, self._vads, self._segmenters, strict=True):
                 self._hold(segmenter.feed(samples, vad.feed(samples) if vad else None))
@@ -68,13 +67,12 @@ class Recording:
         yield self._release(self._samples)
 
     def _read_head(self) -> list[Samples]:
-        """All of a recording that fits in one window, or else more than fits."""
-        head, length = [], 0
-        for block in self._blocks:
-            head.append(block)
-            length += block.shape[1]
-            if length > self._longest:
+        """Returns the blocks to glance at: all that fit in one window, and one more."""
+        head: list[Samples] = []
+        while self._glance and sum(block.shape[1] for block in head) <= self._longest:
+            if (block := next(self._blocks, None)) is None:
                 break
+            head.append(block)
         return head
 
     def _hold(self, windows: Iterable[Window]) -> None:
@@ -92,41 +90,32 @@ async def transcribe_file(
     request: Request, adapter: SpeechAdapter, file: BinaryIO
 ) -> AsyncGenerator[Event, None]:
     """Every event after Started."""
-    # One thread makes every call on the reader, so it is never closed in the middle of a read.
-    thread = ThreadPoolExecutor(1, "recording")
-    opened = contextlib.ExitStack()
+    options, limit = adapter.options, request.settings.max_audio_seconds
 
     def open_reader() -> AudioReader:
         reader = AudioReader(
-            file,
-            track=adapter.options.track,
-            split_channels=adapter.options.split_channels,
-            max_seconds=request.settings.max_audio_seconds,
+            file, track=options.track, split_channels=options.split_channels, max_seconds=limit
         )
-        return opened.enter_context(reader)
+        return calls.enter_context(reader)
 
-    try:
-        reader = await asyncio.wrap_future(thread.submit(open_reader))
-        async with contextlib.aclosing(_File(request, adapter, reader, thread).events()) as events:
+    with MediaCalls() as calls:
+        reader = await calls.run(open_reader)
+        # max_requests bounds the first channels. Each holds up to three windows, of float32.
+        size = (reader.channels - 1) * 3 * options.spec.window_samples * 4
+        await request.memory.take(size, until=calls)
+        async with contextlib.aclosing(_File(request, adapter, reader, calls).events()) as events:
             async for event in events:
                 yield event
-    finally:
-        thread.submit(opened.close)
-        thread.shutdown(wait=False)
 
 
 class _File:
     def __init__(
-        self,
-        request: Request,
-        adapter: SpeechAdapter,
-        reader: AudioReader,
-        thread: ThreadPoolExecutor,
+        self, request: Request, adapter: SpeechAdapter, reader: AudioReader, calls: MediaCalls
     ) -> None:
         self._request = request
         self._tokenizer = adapter.tokenizer
         self._reader = reader
-        self._thread = thread
+        self._calls = calls
         self._recording = Recording(
             reader.blocks(),
             reader.channels,
@@ -161,12 +150,8 @@ class _File:
     async def _start_windows(self, started: Callable[[float], None]) -> None:
         steps = self._recording.steps()
         latest: dict[int, StreamingTask[Update]] = {}  # by channel
-
-        def step() -> list[Window] | None:
-            return next(steps, None)
-
-        while (windows := await asyncio.wrap_future(self._thread.submit(step))) is not None:
-            self._request.audio_seconds = self._recording.seconds
+        while (windows := await self._calls.run(next, steps, None)) is not None:
+            self._request.count_audio(self._recording.seconds)
             for window in windows:
                 await self._places.acquire()
                 if before := latest.get(window.channel):

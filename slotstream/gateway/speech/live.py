@@ -155,7 +155,7 @@ class _Listener:
 
     def _hear(self, samples: Samples) -> None:
         self._samples += len(samples)
-        self._request.audio_seconds = self.seconds
+        self._request.count_audio(self.seconds)
         probabilities = self._vad.feed(samples) if self._vad else None
         if windows := self._segmenter.feed(samples, probabilities):
             self._finished += windows

@@ -10,6 +10,8 @@ from slotstream.gateway.text.detokenizer import encode_text
 from slotstream_protos.internal.decoder_pb2 import Phrase, SamplingParams
 from slotstream_protos.v1.decoding_pb2 import Decoding
 
+_MAX_WORDS = 4096  # Each is tokenised up to six times.
+
 
 def read_sampling_params(model: ServedModel, decoding: Decoding) -> SamplingParams:
     """What the request leaves unset stays unset, except the seed of a request that samples."""
@@ -45,8 +47,11 @@ def read_sampling_params(model: ServedModel, decoding: Decoding) -> SamplingPara
 
 def _phrases(model: ServedModel, words: Sequence[str]) -> list[Phrase]:
     """A word has other tokens at the start of a sentence than in its middle."""
+    distinct = dict.fromkeys(filter(None, map(str.strip, words)))
+    if (count := len(distinct)) > _MAX_WORDS:
+        raise invalid(f"suppress_words has {count} different words, and the limit is {_MAX_WORDS}")
     phrases: set[tuple[int, ...]] = set()
-    for word in filter(None, map(str.strip, words)):
+    for word in distinct:
         for cased in {word, word.lower(), word.capitalize()}:
             for text in (cased, " " + cased):
                 tokens = encode_text(model.tokenizer, text)

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from slotstream.errors import SlotstreamError
 from slotstream.gateway.media import image as image_module
-from slotstream.gateway.media.image import read_image
+from slotstream.gateway.media.image import ImageReader
 from tests.support.media import PHOTO, SPEECH, image_bytes, mux, photo
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL.*")
@@ -20,8 +20,11 @@ BICUBIC = Image.Resampling.BICUBIC
 
 
 def read(data, max_pixels=250_000_000, warn=pytest.fail):
-    file = io.BytesIO(data)
-    return read_image(file, size=SIZE, resample=BICUBIC, max_pixels=max_pixels, warn=warn)
+    reader = ImageReader(io.BytesIO(data), SIZE, BICUBIC, max_pixels)
+    pixels = reader.read()
+    for warning in reader.warnings:
+        warn(warning)
+    return pixels
 
 
 def shown(image):
@@ -174,6 +177,19 @@ def test_other_huge_images_are_shrunk_in_strips(monkeypatch):
     monkeypatch.setattr(image_module, "_ORDINARY_PIXELS", 1_000_000)
     image = photo().resize((3_101, 3_203), Image.Resampling.NEAREST)
     assert difference(read(image_bytes(image.convert("RGBA"), "TIFF")), image) < 1
+
+
+def test_transparency_is_flattened_in_strips_to_the_same_pixels(monkeypatch):
+    image = photo().convert("RGBA")
+    image.putalpha(photo().convert("L"))
+    whole = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    heights, composite = [], Image.alpha_composite
+    monkeypatch.setattr(image_module, "_STRIP_PIXELS", 150 * image.width)
+    monkeypatch.setattr(
+        Image, "alpha_composite", lambda a, b: heights.append(b.height) or composite(a, b)
+    )
+    assert difference(read(image_bytes(image)), whole) == 0
+    assert heights == [150, 150, 100]
 
 
 @pytest.mark.parametrize("side", [16_000, 20_000, 2_000_000])

@@ -1,5 +1,6 @@
 import itertools
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -133,6 +134,20 @@ def read(samples, glance=True):
 def test_a_spoken_clip_reaches_the_model_untouched(glance):
     (window,) = read(speech(), glance)
     assert np.array_equal(window.samples, speech())
+
+
+def test_no_block_is_kept_once_it_has_been_cut():
+    alive = []
+
+    def blocks():
+        for _ in range(6):
+            block = np.zeros((1, 10 * RATE), np.float32)
+            alive.append(weakref.ref(block))
+            yield block
+
+    steps = Recording(blocks(), 1, FILE, vad=True, glance=True).steps()
+    assert list(itertools.islice(steps, 6)) == [[]] * 6
+    assert not any(block() is not None for block in alive[:-1])
 
 
 def test_windows_of_all_channels_come_in_order_of_their_start():

@@ -42,6 +42,7 @@ def test_sampling_without_a_seed_gets_a_new_one_each_time(tiny):
         ({"no_repeat_ngram_size": 9}, "from 0 to 8"),
         ({"suppress_words": ["a b c d e f g h i"]}, "the limit is 8"),
         ({"suppress_words": [f"zq{n}x" for n in range(20)]}, "the limit is 64"),
+        ({"suppress_words": map(str, range(5_000))}, "5000 different words"),
         *(
             ({name: math.nan}, name)
             for name in ("temperature", "top_p", "repetition_penalty", "length_penalty")

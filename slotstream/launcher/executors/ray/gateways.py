@@ -44,8 +44,8 @@ class GatewayWorker(Worker):
         return str(ray.get_runtime_context().get_node_id())
 
     async def outlive(self) -> None:
-        """Never returns, so that the caller hears at once when this actor dies."""
-        await asyncio.Future()
+        """Returns only if the gateway breaks, so the caller hears at once when this actor dies."""
+        await asyncio.shield((await self._running()).broken)
 
     async def publish(self, records: Sequence[ReplicaRecord]) -> None:
         await (await self._running()).directory.publish(records)

@@ -68,6 +68,7 @@ def test_a_caption_equals_transformers(client, generate):
 
 
 def test_prompts_share_one_lease_and_each_equals_transformers(server, client, generate):
+    client.evict(idle=True)  # Or else the image may be cached, and need no pass at all.
     before = blip_stats(server)
     events = list(client.caption_stream(PHOTO, prompt=PROMPTS))
     after = blip_stats(server)
@@ -76,7 +77,7 @@ def test_prompts_share_one_lease_and_each_equals_transformers(server, client, ge
     assert standing_text(events) == {segment.window: segment.text for segment in segments(events)}
     assert all(map(str.startswith, (segment.text for segment in segments(events)), PROMPTS))
     assert after.cache.leases == before.cache.leases + 1
-    assert after.encoder.windows <= before.encoder.windows + 1
+    assert after.encoder.windows == before.encoder.windows + 1
 
 
 def test_beams_equal_transformers(client, generate):
