@@ -21,7 +21,7 @@ from slotstream.gateway.replicas.router import Router
 from slotstream.gateway.requests import uploads
 from slotstream.gateway.requests.admission import Admission, already_running, read_request_id
 from slotstream.gateway.requests.request import Kind, Request
-from slotstream.gateway.requests.tasks import MemoryBudget, closing
+from slotstream.gateway.requests.tasks import MemoryBudget
 from slotstream.gateway.requests.uploads import MAX_OPTIONS_BYTES
 from slotstream.gateway.speech.file import transcribe_file
 from slotstream.gateway.speech.live import transcribe_live
@@ -138,7 +138,7 @@ class Gateway:
             message = f"{model.name} is warming up; try again shortly"
             raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, message)
         request_id = read_request_id(options.request_id)
-        shared = self.settings, self._router, self._metrics, self._memory
+        shared = self.settings, self._memory, self._router, self._metrics
         request = Request(request_id, kind, model, caller, *shared)
 
         def check() -> _Events:
@@ -153,7 +153,7 @@ class Gateway:
 
     async def _events(self, request: Request, checked: _Events | Callable[[], _Events]) -> _Events:
         work = await asyncio.to_thread(checked) if callable(checked) else checked
-        async with closing(work):
+        async with contextlib.aclosing(work):
             if await self._peers.is_running(request.id):
                 raise already_running(request.id)
             yield Event(started=Started(request_id=request.id, model=request.model.name))

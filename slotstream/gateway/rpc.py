@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from slotstream.errors import SlotstreamError, invalid
-from slotstream.gateway.admin.service import OwnRequests
+from slotstream.gateway.admin.service import Admin, OwnRequests
 from slotstream.gateway.auth import Caller, bearer_key
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.requests import uploads
@@ -95,6 +95,10 @@ class _Call:
             raise invalid(f"the message is not a {self._message_class.__name__}") from None
 
 
+# A method with one answer returns it; one with many sends them.
+_Method = Callable[[_Call], Awaitable[Message | None]]
+
+
 async def _one_chunk(media: bytes) -> AsyncIterator[bytes]:
     yield media
 
@@ -109,14 +113,12 @@ async def _transcribe_stream(call: _Call) -> None:
 
 
 async def _streaming_transcribe(call: _Call) -> None:
-    config = await call.config()
+    config, gateway = await call.config(), call.gateway
     if config.HasField("live"):
-        events = call.gateway.transcribe_live(
-            call.caller, config.options, config.live, call.chunks()
-        )
+        events = gateway.transcribe_live(call.caller, config.options, config.live, call.chunks())
     elif config.HasField("file"):
         size = config.file.size_bytes if config.file.HasField("size_bytes") else None
-        events = call.gateway.transcribe(call.caller, config.options, call.chunks(), size)
+        events = gateway.transcribe(call.caller, config.options, call.chunks(), size)
     else:
         raise invalid("the config must say what the chunks are: set either file or live")
     await call.send(events)
@@ -141,24 +143,14 @@ async def _list_models(call: _Call) -> Message:
     return call.gateway.list_models()
 
 
-async def _list_slots(call: _Call) -> Message:
-    return await call.gateway.admin.list_slots(await call.first())
+def _admin(method: Callable[[Admin, Any], Awaitable[Message]]) -> _Method:
+    async def serve(call: _Call) -> Message:
+        return await method(call.gateway.admin, await call.first())
+
+    return serve
 
 
-async def _list_requests(call: _Call) -> Message:
-    return await call.gateway.admin.list_requests(await call.first())
-
-
-async def _evict_slots(call: _Call) -> Message:
-    return await call.gateway.admin.evict(await call.first())
-
-
-async def _get_stats(call: _Call) -> Message:
-    return await call.gateway.admin.stats(await call.first())
-
-
-# A method with one answer returns it; one with many sends them.
-_METHODS: dict[str, Callable[[_Call], Awaitable[Message | None]]] = {
+_METHODS: dict[str, _Method] = {
     "Transcribe": _transcribe,
     "TranscribeStream": _transcribe_stream,
     "StreamingTranscribe": _streaming_transcribe,
@@ -166,10 +158,10 @@ _METHODS: dict[str, Callable[[_Call], Awaitable[Message | None]]] = {
     "CaptionStream": _caption_stream,
     "StreamingCaption": _streaming_caption,
     "ListModels": _list_models,
-    "ListSlots": _list_slots,
-    "ListRequests": _list_requests,
-    "EvictSlots": _evict_slots,
-    "GetStats": _get_stats,
+    "ListSlots": _admin(Admin.list_slots),
+    "ListRequests": _admin(Admin.list_requests),
+    "EvictSlots": _admin(Admin.evict),
+    "GetStats": _admin(Admin.stats),
 }
 
 
@@ -194,10 +186,9 @@ def _handler(gateway: Gateway, method: MethodDescriptor) -> "grpc.RpcMethodHandl
             status = status_of(error, method.name)
             await context.abort(status.code, status.message)
 
-    streams = method.server_streaming
-    make = (
-        grpc.stream_stream_rpc_method_handler if streams else grpc.stream_unary_rpc_method_handler
-    )
+    make: Callable[..., grpc.RpcMethodHandler[Any, Any]] = grpc.stream_unary_rpc_method_handler
+    if method.server_streaming:
+        make = grpc.stream_stream_rpc_method_handler
     return make(handle, response_serializer=lambda message: message.SerializeToString())
 
 

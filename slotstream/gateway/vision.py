@@ -18,15 +18,8 @@ from slotstream.gateway.requests.request import Request
 from slotstream.gateway.requests.tasks import MediaCalls, StreamingTask, cancel
 from slotstream.gateway.text.sampling_params import read_sampling_params
 from slotstream_protos.internal.decoder_pb2 import DecodeResponse, Finish, Phrase, SamplingParams
-from slotstream_protos.v1.events_pb2 import (
-    FINISH_REASON_LENGTH,
-    FINISH_REASON_STOP,
-    Done,
-    Event,
-    Retract,
-    Segment,
-    TextDelta,
-)
+from slotstream_protos.v1 import events_pb2
+from slotstream_protos.v1.events_pb2 import Done, Event, Retract, Segment, TextDelta
 from slotstream_protos.v1.vision_pb2 import CaptionOptions
 
 MAX_PROMPTS = 64
@@ -142,7 +135,7 @@ async def caption(
         await cancel(writer.task)
     cut = [draft for draft in captions.drafts if draft.finish and not draft.finish.stopped]
     warnings = reader.warnings + [_cut_warning(draft, adapter) for draft in cut]
-    reason = FINISH_REASON_LENGTH if cut else FINISH_REASON_STOP
+    reason = events_pb2.FINISH_REASON_LENGTH if cut else events_pb2.FINISH_REASON_STOP
     yield Event(done=Done(finish_reason=reason, warnings=warnings))
 
 

@@ -21,7 +21,6 @@ from slotstream_protos.v1.admin_pb2 import (
     ListRequestsResponse,
     ListSlotsRequest,
     ListSlotsResponse,
-    RunningRequest,
     Stats,
 )
 
@@ -41,21 +40,18 @@ class OwnRequests:
         self._metrics = metrics
 
     def list_requests(self) -> ListRequestsResponse:
-        listed = ListRequestsResponse(
-            requests=[
-                RunningRequest(
-                    request_id=request.id,
-                    model=request.model.name,
-                    kind=request.kind,
-                    state=request.state,
-                    age_seconds=request.age,
-                    gateway=self._name,
-                    tokens=request.tokens,
-                    audio_seconds=request.audio_seconds,
-                )
-                for request in (run.request for run in self._runs.values())
-            ]
-        )
+        listed = ListRequestsResponse()
+        for request in (run.request for run in self._runs.values()):
+            listed.requests.add(
+                request_id=request.id,
+                model=request.model.name,
+                kind=request.kind,
+                state=request.state,
+                age_seconds=request.age,
+                gateway=self._name,
+                tokens=request.tokens,
+                audio_seconds=request.audio_seconds,
+            )
         for arrival in self._arrivals:
             listed.requests.add(
                 request_id=arrival.id,

@@ -10,9 +10,8 @@ from slotstream.errors import invalid
 from slotstream.gateway.models import ServedModel
 from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.speech.adapter import DecodingResult, SpeechAdapter, WindowResult
-from slotstream.gateway.speech.segments import TokenSegment, fit_to_speech, long_pauses
+from slotstream.gateway.speech.segments import TokenSegment, fit_to_speech, group_words, long_pauses
 from slotstream.gateway.speech.windows import LIVE, LONG_PAUSE, Endpointing, Window, measured
-from slotstream.gateway.speech.words import group_words
 from slotstream.gateway.text.detokenizer import decode_text, encode_text
 from slotstream_protos.internal.decoder_pb2 import Probe, SamplingParams
 from slotstream_protos.v1.speech_pb2 import TranscribeOptions

@@ -11,14 +11,7 @@ import numpy as np
 from model_runtime.config import SAMPLE_RATE
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.media.frames import Clock, Lost, read_frames
-from slotstream.gateway.media.samples import (
-    LOUDEST_DECODED,
-    LOUDEST_STORED,
-    Mixer,
-    Resampler,
-    Samples,
-    mute_nonsense,
-)
+from slotstream.gateway.media.samples import Mixer, Resampler, Samples, mute_nonsense
 from slotstream.gateway.media.track import Track, lacks_its_end
 from slotstream.gateway.media.upload import Upload, split_joined_files
 
@@ -128,9 +121,7 @@ class AudioReader:
             for left in range(round(pause * SAMPLE_RATE), 0, -BLOCK_SAMPLES):
                 yield np.zeros((self.channels, min(left, BLOCK_SAMPLES)), np.float32)
             if not isinstance(frame, Lost):
-                run = run or _Run(
-                    frame, self.channels, LOUDEST_STORED if stored else LOUDEST_DECODED
-                )
+                run = run or _Run(frame, self.channels, stored=stored)
                 yield from run.add(frame)
         if run:
             yield from run.end()
@@ -169,14 +160,14 @@ def _peek(
 class _Run:
     """Unbroken frames of one rate, format and layout, turned into the reader's channels."""
 
-    def __init__(self, first: av.AudioFrame, channels: int, loudest: float) -> None:
+    def __init__(self, first: av.AudioFrame, channels: int, *, stored: bool) -> None:
         if first.sample_rate not in _SAMPLE_RATES:
             raise invalid(f"the audio's sample rate, {first.sample_rate} Hz, is not a usable one")
         if first.layout.nb_channels > MAX_CHANNELS:
             raise invalid(f"the audio has more channels than the limit of {MAX_CHANNELS}")
         self._kind = _kind(first)
         self._channels = channels
-        self._loudest = loudest
+        self._stored = stored
         self._resampler = Resampler()
         # The last of the reader's channels takes all that are left over.
         self._mixer = Mixer([channel.name for channel in first.layout.channels][channels - 1 :])
@@ -197,7 +188,7 @@ class _Run:
         yield from map(self._fit, rest + self._resampler.resample(None))
 
     def _fit(self, samples: Samples) -> Samples:
-        samples = mute_nonsense(samples, self._loudest)
+        samples = mute_nonsense(samples, stored=self._stored)
         if len(samples) <= self._channels:
             return np.pad(samples, ((0, self._channels - len(samples)), (0, 0)))
         apart = self._channels - 1

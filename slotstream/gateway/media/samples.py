@@ -13,9 +13,9 @@ from slotstream_protos.v1 import speech_pb2
 Samples = NDArray[np.float32]
 
 # Stored floats may pass full scale, even as far as 16-bit integers go.
-LOUDEST_STORED = 32_768.0
+_LOUDEST_STORED = 32_768.0
 # Lossy codecs overshoot a little. Given damaged bits, they make noise that drowns a whole window.
-LOUDEST_DECODED = 4.0
+_LOUDEST_DECODED = 4.0
 _MIX_SAMPLES = SAMPLE_RATE  # the stretch that shares one set of weights
 _FADE_SAMPLES = SAMPLE_RATE // 100
 _OPPOSED = -0.25  # a correlation below this means that a channel is wired backwards
@@ -32,8 +32,9 @@ class Resampler:
         return [np.asarray(out.to_ndarray(), np.float32) for out in self._resampler.resample(frame)]
 
 
-def mute_nonsense(samples: Samples, loudest: float = LOUDEST_STORED) -> Samples:
-    """Zeroes what is not a number, or too loud to be sound."""
+def mute_nonsense(samples: Samples, *, stored: bool = True) -> Samples:
+    """Zeroes what is not a number, or too loud to be sound. `stored`: as raw samples."""
+    loudest = _LOUDEST_STORED if stored else _LOUDEST_DECODED
     if np.abs(samples).max(initial=0) <= loudest:
         return samples
     return np.where(np.abs(samples) <= loudest, samples, np.float32(0))

@@ -5,7 +5,7 @@ import contextlib
 import re
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 
 import grpc
 
@@ -80,7 +80,7 @@ class Admission:
         if arrival.error:
             raise arrival.error
 
-    def start(self, request: Request, pipeline: AsyncIterator[Event]) -> Run:
+    def start(self, request: Request, pipeline: AsyncGenerator[Event, None]) -> Run:
         if request.id in self.runs:
             raise already_running(request.id)
         run = Run(request, pipeline, self._metrics, on_end=lambda: self.runs.pop(request.id))

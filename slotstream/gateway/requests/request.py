@@ -6,6 +6,7 @@ import hashlib
 import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 import grpc
@@ -18,7 +19,7 @@ from slotstream.gateway.replicas.client import ReplicaLost
 from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.replicas.router import Router
 from slotstream.gateway.requests.results import status_of
-from slotstream.gateway.requests.tasks import MemoryBudget, closing
+from slotstream.gateway.requests.tasks import MemoryBudget
 from slotstream.settings import Settings
 from slotstream_protos.internal.cache_pb2 import LeaseRequest
 from slotstream_protos.internal.encoder_pb2 import EncodeRequest
@@ -39,32 +40,26 @@ _CLOCK_SLACK = 0.1
 _Result = TypeVar("_Result")
 
 
+@dataclass(eq=False)
 class Request:
-    def __init__(
-        self,
-        request_id: str,
-        kind: Kind,
-        model: ServedModel,
-        caller: Caller,
-        settings: Settings,
-        router: Router,
-        metrics: Metrics,
-        memory: MemoryBudget,
-    ) -> None:
-        self.id = request_id
-        self.kind = kind
-        self.model = model
-        self.caller = caller
-        self.settings = settings
-        self.memory = memory
+    """A running request, as the speech and vision pipelines and Admin see it."""
+
+    id: str
+    kind: Kind
+    model: ServedModel
+    caller: Caller
+    settings: Settings
+    memory: MemoryBudget
+    _router: Router
+    _metrics: Metrics
+
+    def __post_init__(self) -> None:
         self.admitted_at = time.monotonic()
         self.uploaded_at: float | None = None  # stays None for live audio
         self.tokens = 0
         self.audio_seconds = 0.0
         # Why the request must end, once that is decided. It takes no further lease.
         self.error: SlotstreamError | None = None
-        self._router = router
-        self._metrics = metrics
         self._leases: set[ReplicaLease] = set()
         self._unrouted = 0
 
@@ -155,7 +150,7 @@ class Run:
     def __init__(
         self,
         request: Request,
-        pipeline: AsyncIterator[Event],
+        pipeline: AsyncGenerator[Event, None],
         metrics: Metrics,
         on_end: Callable[[], object],
     ) -> None:
@@ -206,12 +201,12 @@ class Run:
             return SlotstreamError(grpc.StatusCode.DEADLINE_EXCEEDED, "the call's deadline passed")
         return SlotstreamError(grpc.StatusCode.CANCELLED, "the client cancelled the call")
 
-    async def _pump(self, pipeline: AsyncIterator[Event]) -> Event:
+    async def _pump(self, pipeline: AsyncGenerator[Event, None]) -> Event:
         """Returns Done, which is held back until the request has let go of everything."""
         request = self.request
         done = None
         silent = True
-        async with closing(pipeline):
+        async with contextlib.aclosing(pipeline):
             async for event in pipeline:
                 if event.HasField("done"):
                     done = event

@@ -1,13 +1,14 @@
 """What a caller gets at the end: the answer of a unary call, or the status of a failure."""
 
+import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
+from typing import Any
 
 import grpc
 
 from slotstream.errors import SlotstreamError
-from slotstream.gateway.requests.tasks import closing
-from slotstream_protos.v1.events_pb2 import Done, Event, Segment, Started
+from slotstream_protos.v1.events_pb2 import Done, Event, Segment
 from slotstream_protos.v1.speech_pb2 import Transcript
 from slotstream_protos.v1.vision_pb2 import CaptionResponse
 
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 
 # A status travels in a header, of which clients accept 8 kB; a character takes up to 12 bytes.
 _MAX_CHARACTERS = 600
+_Fields = dict[str, Any]
 
 
 def status_of(error: BaseException, during: str) -> SlotstreamError:
@@ -29,8 +31,8 @@ def status_of(error: BaseException, during: str) -> SlotstreamError:
     )
 
 
-async def collect_transcript(events: AsyncIterator[Event]) -> Transcript:
-    started, segments, done = await _collect(events)
+async def collect_transcript(events: AsyncGenerator[Event, None]) -> Transcript:
+    segments, done, common = await _collect(events)
     detected = done.HasField("language_probability")
     return Transcript(
         text="".join(segment.text for segment in segments).strip(),
@@ -38,28 +40,20 @@ async def collect_transcript(events: AsyncIterator[Event]) -> Transcript:
         language_probability=done.language_probability if detected else None,
         duration=done.duration,
         segments=segments,
-        finish_reason=done.finish_reason,
-        warnings=done.warnings,
-        request_id=started.request_id,
-        model=started.model,
+        **common,
     )
 
 
-async def collect_caption(events: AsyncIterator[Event]) -> CaptionResponse:
-    started, segments, done = await _collect(events)
+async def collect_caption(events: AsyncGenerator[Event, None]) -> CaptionResponse:
+    segments, _, common = await _collect(events)
     captions = sorted(segments, key=lambda segment: segment.window)
-    return CaptionResponse(
-        text=captions[0].text,
-        captions=captions,
-        finish_reason=done.finish_reason,
-        warnings=done.warnings,
-        request_id=started.request_id,
-        model=started.model,
-    )
+    return CaptionResponse(text=captions[0].text, captions=captions, **common)
 
 
-async def _collect(events: AsyncIterator[Event]) -> tuple[Started, list[Segment], Done]:
-    async with closing(events):
-        kept = [event async for event in events if event.WhichOneof("event") != "delta"]
-    segments = [event.segment for event in kept if event.HasField("segment")]
-    return kept[0].started, segments, kept[-1].done
+async def _collect(events: AsyncGenerator[Event, None]) -> tuple[list[Segment], Done, _Fields]:
+    """Returns the segments, Done, and the fields that both kinds of answer have."""
+    async with contextlib.aclosing(events):
+        started, *kept, last = [event async for event in events if not event.HasField("delta")]
+    common: _Fields = {"request_id": started.started.request_id, "model": started.started.model}
+    common |= {"finish_reason": last.done.finish_reason, "warnings": last.done.warnings}
+    return [event.segment for event in kept if event.HasField("segment")], last.done, common

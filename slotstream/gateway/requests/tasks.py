@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
@@ -65,10 +65,12 @@ class MediaCalls(contextlib.ExitStack):
         return await asyncio.shield(call)
 
     def __exit__(self, *_: object) -> None:
-        if self._call is None or self._call.done():
-            super().__exit__(None, None, None)
-        else:  # Its error, if any, is of no interest now.
-            self._call.add_done_callback(lambda call: (call.exception(), self.close()))
+        if self._call and not self._call.done():
+            self._call.add_done_callback(self.__exit__)
+            return
+        if self._call:
+            self._call.exception()  # Or else asyncio logs an error that nobody waited for.
+        super().__exit__(None, None, None)
 
 
 async def cancel(*tasks: asyncio.Task[None]) -> None:
@@ -76,13 +78,3 @@ async def cancel(*tasks: asyncio.Task[None]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
-
-
-@contextlib.asynccontextmanager
-async def closing(events: AsyncIterator[object]) -> AsyncIterator[None]:
-    """`contextlib.aclosing`, for a generator that is typed as an iterator."""
-    try:
-        yield
-    finally:
-        if isinstance(events, AsyncGenerator):
-            await events.aclose()

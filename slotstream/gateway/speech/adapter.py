@@ -9,9 +9,15 @@ from dataclasses import dataclass, field
 from slotstream.gateway.models import ServedModel
 from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.speech.options import SpeechOptions
-from slotstream.gateway.speech.segments import TokenSegment, long_pauses, split_at_pauses
+from slotstream.gateway.speech.segments import (
+    TokenSegment,
+    group_words,
+    long_pauses,
+    split_at_pauses,
+    tighten,
+    time_words,
+)
 from slotstream.gateway.speech.windows import Endpointing, Window
-from slotstream.gateway.speech.words import group_words, tighten, time_words
 from slotstream.gateway.text.detokenizer import decode_text
 from slotstream_protos.internal.decoder_pb2 import Finish, Probe, SamplingParams
 from slotstream_protos.v1.speech_pb2 import TranscribeOptions

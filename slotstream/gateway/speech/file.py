@@ -116,12 +116,10 @@ class _File:
         self._tokenizer = adapter.tokenizer
         self._reader = reader
         self._calls = calls
+        options, endpointing = adapter.options, adapter.endpointing(live=False)
+        glance = not options.word_timestamps
         self._recording = Recording(
-            reader.blocks(),
-            reader.channels,
-            adapter.endpointing(live=False),
-            vad=adapter.options.vad,
-            glance=not adapter.options.word_timestamps,
+            reader.blocks(), reader.channels, endpointing, vad=options.vad, glance=glance
         )
         self._transcriber = Transcriber(request, adapter, reader.channels)
         self._transcript = TranscriptBuilder(adapter, reader.channels)

@@ -14,11 +14,11 @@ from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.requests.tasks import cancel
 from slotstream.gateway.speech.adapter import ScoredTokens, SpeechAdapter
+from slotstream.gateway.speech.segments import group_words
 from slotstream.gateway.speech.transcriber import Channel, Transcriber
 from slotstream.gateway.speech.transcript import TranscriptBuilder, Update
 from slotstream.gateway.speech.vad import SileroVad
 from slotstream.gateway.speech.windows import Segmenter, Window
-from slotstream.gateway.speech.words import group_words
 from slotstream.gateway.text.detokenizer import TranscriptDraft
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
 from slotstream_protos.v1.events_pb2 import Event

@@ -1,12 +1,126 @@
-"""Fits segments to speech and its pauses. Times are seconds from the window's start."""
+"""Groups tokens into words and segments, and times them, in seconds from the window's start."""
 
 import itertools
+import re
+import statistics
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tokenizers import Tokenizer
+
 from slotstream.gateway.speech.vad import Span
 from slotstream.gateway.speech.windows import LONG_PAUSE
-from slotstream.gateway.speech.words import TimedWord
+from slotstream.gateway.text.detokenizer import TextStream
+
+# Scripts without spaces: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
+_UNSPACED = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
+)
+# A shorter silence may be part of a word.
+_PAUSE = 0.3
+
+
+@dataclass(frozen=True)
+class TimedWord:
+    text: str  # with its leading space and its punctuation
+    token_count: int
+    start: float = 0.0
+    end: float = 0.0
+    probability: float = 0.0
+    unspoken: int = 0  # tokens of the punctuation at its end, which take up the pause after it
+
+
+def group_words(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[TimedWord]:
+    """Every token is in one word. Where a script has no spaces, a word is a token's characters."""
+    stream = TextStream(tokenizer)
+    words: list[TimedWord] = []
+    for token in tokens:
+        if not (piece := stream.add([token], [0.0])):
+            continue
+        if words and _continues(words[-1].text, piece.text):
+            last = words.pop()
+            closing = _is_spoken(last.text) and not _is_spoken(piece.text)
+            unspoken = last.unspoken + len(piece.tokens) if closing else 0
+            count = last.token_count + len(piece.tokens)
+            words.append(TimedWord(last.text + piece.text, count, unspoken=unspoken))
+        else:
+            words.append(TimedWord(piece.text, len(piece.tokens)))
+    if broken := len(tokens) - sum(word.token_count for word in words):
+        last = words.pop() if words else TimedWord("", 0)
+        words.append(TimedWord(last.text, last.token_count + broken))
+    return words
+
+
+def _continues(word: str, piece: str) -> bool:
+    if not _is_spoken(word):
+        return True
+    if not _is_spoken(piece):
+        return not _opens(piece)
+    if piece[0].isspace():
+        return False
+    if unicodedata.category(piece[0]).startswith("M"):  # a vowel sign or an accent
+        return True
+    return not (_UNSPACED.search(word) or _UNSPACED.search(piece))
+
+
+def _is_spoken(text: str) -> bool:
+    return any(unicodedata.category(character)[0] in "LN" for character in text)
+
+
+def _opens(mark: str) -> bool:
+    """Whether punctuation belongs to the word after it. French puts a space before "?" and "»"."""
+    if not mark.strip():
+        return bool(mark)
+    first = mark.strip()[0]
+    if first in "¿¡" or unicodedata.category(first) == "Ps":
+        return True
+    return mark[0].isspace() and first not in ".,;:!?…%»”)"
+
+
+def time_words(
+    words: Sequence[TimedWord], times: Sequence[float], probabilities: Sequence[float]
+) -> list[TimedWord]:
+    """`times` holds the start of each token, and last the end of the text."""
+    timed, first = [], 0
+    for word in words:
+        last = first + word.token_count - word.unspoken
+        probability = statistics.fmean(probabilities[first:last])
+        timed.append(replace(word, start=times[first], end=times[last], probability=probability))
+        first += word.token_count
+    return timed
+
+
+def tighten(words: Sequence[TimedWord], speech: Sequence[Span]) -> list[TimedWord]:
+    """Alignment gives every pause to some word. This takes it out again."""
+    phrases = _phrases(speech)
+    tight: list[TimedWord] = []
+    for word in words:
+        touched = [phrase for phrase in phrases if phrase.overlap(word.start, word.end) > 0]
+        if touched:
+            phrase = _spoken_in(word, tight[-1] if tight else None, touched)
+            word = replace(word, start=max(word.start, phrase.start), end=min(word.end, phrase.end))
+        tight.append(word)
+    return tight
+
+
+def _spoken_in(word: TimedWord, before: TimedWord | None, touched: Sequence[Span]) -> Span:
+    # People pause at punctuation, which says more than a tenth of a second of overlap does.
+    ends_clause = not _is_spoken(word.text[-1:])
+    starts_clause = before is None or not _is_spoken(before.text[-1:])
+    if ends_clause != starts_clause:
+        return touched[0] if ends_clause else touched[-1]
+    return max(touched, key=lambda phrase: phrase.overlap(word.start, word.end))
+
+
+def _phrases(speech: Sequence[Span]) -> list[Span]:
+    phrases: list[Span] = []
+    for span in speech:
+        if phrases and span.start - phrases[-1].end < _PAUSE:
+            phrases[-1] = Span(phrases[-1].start, span.end)
+        else:
+            phrases.append(span)
+    return phrases
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from slotstream.gateway.speech.language import Language
 from slotstream.gateway.speech.segments import TokenSegment
 from slotstream.gateway.text.detokenizer import decode_text
 from slotstream_protos.v1 import events_pb2
-from slotstream_protos.v1.events_pb2 import Done, Event, Retract, Segment, TextDelta
+from slotstream_protos.v1.events_pb2 import Done, Event, Retract, Segment, TextDelta, Word
 
 Update = TextDelta | Retract | WindowResult
 
@@ -26,7 +26,7 @@ class TranscriptBuilder:
         self._window = 0
         self._segments = 0
         self._held: list[Segment] = []  # by start; another channel may still come before them
-        self._cut_short = False
+        self._finish_reason = events_pb2.FINISH_REASON_STOP
         self._warnings: list[str] = []
         self._further_warnings = 0
 
@@ -55,11 +55,7 @@ class TranscriptBuilder:
     ) -> Iterator[Event]:
         yield from self.release(before=float("inf"))
         done = Done(
-            finish_reason=(
-                events_pb2.FINISH_REASON_LENGTH
-                if self._cut_short
-                else events_pb2.FINISH_REASON_STOP
-            ),
+            finish_reason=self._finish_reason,
             warnings=[*self._adapter.warnings, *warnings, *self._warnings],
             language=self._adapter.options.language or "",
             duration=seconds,
@@ -79,13 +75,8 @@ class TranscriptBuilder:
             return int((window.start + seconds) * 1000 + 1e-6) / 1000
 
         words = [
-            events_pb2.Word(
-                word=word.text,
-                start=clock(word.start),
-                end=clock(word.end),
-                probability=word.probability,
-            )
-            for word in segment.words
+            Word(word=w.text, start=clock(w.start), end=clock(w.end), probability=w.probability)
+            for w in segment.words
         ]
         return Segment(
             seek=int(window.start * 100),
@@ -105,8 +96,8 @@ class TranscriptBuilder:
 
     def _check(self, result: WindowResult) -> None:
         window, decoded = result.window, result.decoded
-        self._cut_short |= result.cut_short
         if result.cut_short:
+            self._finish_reason = events_pb2.FINISH_REASON_LENGTH
             problem = "the token limit cut the text short"
         elif result.segments and decoded.repeats:
             problem = "the text repeats itself, and may be wrong"

@@ -10,6 +10,7 @@ from tokenizers.decoders import DecodeStream
 from slotstream_protos.v1.events_pb2 import Retract, TextDelta
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+_Send = Callable[[TextDelta | Retract], None]
 
 
 @dataclass(frozen=True)
@@ -61,14 +62,7 @@ def decode_text(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
 class TranscriptDraft:
     """Takes text tokens. Unless it is `streamed`, it changes only when `show` is called."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        channel: int,
-        send: Callable[[TextDelta | Retract], None],
-        *,
-        streamed: bool,
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, channel: int, send: _Send, *, streamed: bool) -> None:
         self._tokenizer = tokenizer
         self._channel = channel
         self._send = send
@@ -100,14 +94,9 @@ class TranscriptDraft:
         self._tokens += tokens
         if piece := self._stream.add(tokens, logprobs):
             self._sent = True
-            self._send(
-                TextDelta(
-                    text=piece.text,
-                    token_ids=piece.tokens,
-                    logprobs=piece.logprobs,
-                    channel=self._channel,
-                )
-            )
+            delta = TextDelta(text=piece.text, token_ids=piece.tokens, logprobs=piece.logprobs)
+            delta.channel = self._channel
+            self._send(delta)
 
     def _retract(self, reason: str) -> None:
         if self._sent:

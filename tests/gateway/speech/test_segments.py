@@ -2,13 +2,13 @@ import pytest
 
 from slotstream.gateway.families.whisper import fit_to_window, split_at_timestamps
 from slotstream.gateway.speech.segments import (
+    TimedWord,
     TokenSegment,
     fit_to_speech,
     long_pauses,
     split_at_pauses,
 )
 from slotstream.gateway.speech.vad import Span
-from slotstream.gateway.speech.words import TimedWord
 from tests.support.speech import tiny
 
 

@@ -1,7 +1,7 @@
 import pytest
 
+from slotstream.gateway.speech.segments import TimedWord, group_words, tighten, time_words
 from slotstream.gateway.speech.vad import Span
-from slotstream.gateway.speech.words import TimedWord, group_words, tighten, time_words
 from tests.support.speech import encode, tiny
 
 
