@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from decoder_svc import layers
+from decoder_svc.layers import AttendCross, AttendSelf
 from model_runtime.config import ModelSpec
 from model_runtime.weights import Weights
 
@@ -25,11 +26,7 @@ class BlipDecoder:
         self.lm_head = layers.make_lm_head(spec, weights, weight, bias)
 
     def forward(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        attend_self: layers.AttendSelf,
-        attend_cross: layers.AttendCross,
+        self, tokens: Tensor, positions: Tensor, attend_self: AttendSelf, attend_cross: AttendCross
     ) -> Tensor:
         x = self.embedding_norm(self.embeddings(tokens, positions))
         for layer in self.layers:

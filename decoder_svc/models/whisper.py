@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from decoder_svc import layers
+from decoder_svc.layers import AttendCross, AttendSelf
 from model_runtime.config import ModelSpec
 from model_runtime.weights import Weights
 
@@ -22,11 +23,7 @@ class WhisperDecoder:
         self.lm_head = layers.make_lm_head(spec, weights, *head)
 
     def forward(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        attend_self: layers.AttendSelf,
-        attend_cross: layers.AttendCross,
+        self, tokens: Tensor, positions: Tensor, attend_self: AttendSelf, attend_cross: AttendCross
     ) -> Tensor:
         x = self.embeddings(tokens, positions)
         for layer in self.layers:

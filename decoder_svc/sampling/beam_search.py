@@ -68,16 +68,13 @@ class BeamSearch:
     def advance(self, outputs: Sequence[SamplerOutput]) -> list[tuple[int, int]]:
         """Takes an output for each live beam. Returns the (source, target) slots to fork."""
         width = len(self._slots)
-        candidates = heapq.nlargest(
-            2 * width,
-            (
-                (parent, token, logprob)
-                for parent, output in zip(self.live, outputs, strict=True)
-                for token, logprob in output.best[: 2 * width]
-                if math.isfinite(logprob)
-            ),
-            key=lambda candidate: candidate[0].score + candidate[2],
+        options = (
+            (parent, token, logprob)
+            for parent, output in zip(self.live, outputs, strict=True)
+            for token, logprob in output.best[: 2 * width]
+            if math.isfinite(logprob)
         )
+        candidates = heapq.nlargest(2 * width, options, key=lambda each: each[0].score + each[2])
         going_on = []
         for rank, (parent, token, logprob) in enumerate(candidates):
             if token != self._eos_token_id and len(parent.tokens) + 1 < self._limit:
@@ -88,11 +85,8 @@ class BeamSearch:
         forks = self._place(going_on[:width])
         if not self.live and not self._finished:
             raise InvalidInput(_NOTHING_LEFT)
-        full = len(self._finished) == width
-        if not self.live or (
-            full
-            and self._normalized_score(self.live[0]) <= self._normalized_score(self._finished[-1])
-        ):
+        full, score = len(self._finished) == width, self._normalized_score
+        if not self.live or (full and score(self.live[0]) <= score(self._finished[-1])):
             self.result = self._finished[0]
         return forks
 

@@ -30,15 +30,11 @@ class LogitsProcessorState:
     @classmethod
     def create(cls, spec: ModelSpec, slots: int, device: torch.device) -> Self:
         suppressed = torch.zeros(padded_vocab(spec))
-        suppressed[
-            [token for token in spec.suppress_tokens if token < spec.vocab_size]
-        ] = -torch.inf
+        suppressed[[t for t in spec.suppress_tokens if t < spec.vocab_size]] = -torch.inf
         # The processors send what they do not suppress to the last logit, which is no token.
         begin_suppressed = [*spec.begin_suppress_tokens, padded_vocab(spec) - 1]
         return cls(
-            tokens=torch.zeros(
-                (slots, spec.max_target_positions), dtype=torch.int64, device=device
-            ),
+            tokens=torch.zeros(slots, spec.max_target_positions, dtype=torch.int64, device=device),
             suppressed=suppressed.to(device).repeat(slots, 1),
             phrases=torch.full((slots, MAX_PHRASES, MAX_PHRASE_TOKENS), NO_TOKEN, device=device),
             begin_suppressed=torch.tensor(begin_suppressed, device=device),
@@ -55,12 +51,9 @@ class LogitsProcessorState:
         if words := [phrase[0] for phrase in suppressed if len(phrase) == 1]:
             mask[words] = -torch.inf
         self.phrases[slot] = NO_TOKEN
-        if phrases := [
-            [*reversed(phrase), *[NO_TOKEN] * (MAX_PHRASE_TOKENS - len(phrase))]
-            for phrase in suppressed
-            if len(phrase) > 1
-        ]:
-            self.phrases[slot, : len(phrases)] = torch.tensor(phrases)
+        if phrases := [phrase for phrase in suppressed if len(phrase) > 1]:
+            padded = [[*reversed(p), *[NO_TOKEN] * (MAX_PHRASE_TOKENS - len(p))] for p in phrases]
+            self.phrases[slot, : len(phrases)] = torch.tensor(padded)
 
 
 _CONTEXT = MAX_PHRASE_TOKENS - 1

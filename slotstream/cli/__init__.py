@@ -24,15 +24,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(transcribe)
-app.command()(caption)
-app.command()(serve.serve)
-app.command()(serve.status)
-app.command()(serve.stop)
-app.command()(admin.models)
-app.command()(admin.requests)
-app.command()(admin.stats)
-app.command()(bench)
+for command in (transcribe, caption, serve.serve, serve.status, serve.stop):
+    app.command()(command)
+for command in (admin.models, admin.requests, admin.stats, bench):
+    app.command()(command)
 app.add_typer(admin.slots, name="slots")
 
 

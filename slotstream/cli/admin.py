@@ -103,17 +103,12 @@ def requests(
     if format is OutputFormat.JSON:
         _write_json(running)
     elif running:
-        print_table(
-            ["Request", "Model", "Kind", "State", ">Age", ">Tokens", ">Audio", "Gateway"],
-            (
-                [
-                    *(request.request_id, request.model, request.kind, request.state),
-                    *(_seconds(request.age_seconds), request.tokens),
-                    *(_seconds(request.audio_seconds), request.gateway),
-                ]
-                for request in running
-            ),
-        )
+        rows = []
+        for r in running:
+            age, audio = _seconds(r.age_seconds), _seconds(r.audio_seconds)
+            rows.append([r.request_id, r.model, r.kind, r.state, age, r.tokens, audio, r.gateway])
+        headings = ["Request", "Model", "Kind", "State", ">Age", ">Tokens", ">Audio", "Gateway"]
+        print_table(headings, rows)
     else:
         write("No requests are running.\n")
 
@@ -131,18 +126,12 @@ def models(
     if format is OutputFormat.JSON:
         _write_json(served)
         return
-    print_table(
-        ["Model", "Kind", "Also called", ">Replicas", ">Beams", "Abilities"],
-        (
-            [
-                model.name,
-                f"{model.kind} (default)" if model.is_default else model.kind,
-                ", ".join(model.aliases),
-                *(model.ready_replicas, model.limits.max_beams, ", ".join(model.abilities)),
-            ]
-            for model in served
-        ),
-    )
+    rows = []
+    for m in served:
+        kind = f"{m.kind} (default)" if m.is_default else m.kind
+        aliases, abilities = ", ".join(m.aliases), ", ".join(m.abilities)
+        rows.append([m.name, kind, aliases, m.ready_replicas, m.limits.max_beams, abilities])
+    print_table(["Model", "Kind", "Also called", ">Replicas", ">Beams", "Abilities"], rows)
 
 
 def stats(
@@ -158,34 +147,23 @@ def stats(
     if format is OutputFormat.JSON:
         _write_json([counters])
         return
-    print_table(
-        ["Replica", "Runs as", ">Cross", ">Self", ">Cached", ">Queued", ">Batch", ">Restarts"],
-        (
-            [
-                replica.replica,
-                f"{replica.cache.device} {replica.cache.precision} {replica.decoder.mode}"
-                if replica.ready
-                else "not ready",
-                *(_in_use(replica.cache.cross_slots), _in_use(replica.cache.self_slots)),
-                *(replica.cache.cross_slots.cached, replica.cache.queued_windows),
-                f"{replica.decoder.rows / max(replica.decoder.steps, 1):.1f}",
-                replica.restarts,
-            ]
-            for replica in counters.replicas
-        ),
-    )
+    rows = []
+    for replica in counters.replicas:
+        cache, decoder = replica.cache, replica.decoder
+        mode = f"{cache.device} {cache.precision} {decoder.mode}" if replica.ready else "not ready"
+        held = _in_use(cache.cross_slots), _in_use(cache.self_slots), cache.cross_slots.cached
+        batch = f"{decoder.rows / max(decoder.steps, 1):.1f}"
+        rows.append([replica.replica, mode, *held, cache.queued_windows, batch, replica.restarts])
+    headings = ["Replica", "Runs as", ">Cross", ">Self", ">Cached", ">Queued", ">Batch"]
+    print_table([*headings, ">Restarts"], rows)
     write("\n")
-    print_table(
-        ["Gateway", ">Up", ">Running", ">Refused", ">Audio", ">Fallbacks", "Ended"],
-        (
-            [
-                *(gateway.gateway, _seconds(gateway.uptime_seconds), gateway.running_requests),
-                *(gateway.refused_requests, _seconds(gateway.audio_seconds), gateway.fallbacks),
-                ", ".join(f"{n} {status}" for status, n in sorted(gateway.ended_requests.items())),
-            ]
-            for gateway in counters.gateways
-        ),
-    )
+    rows = []
+    for g in counters.gateways:
+        up, audio = _seconds(g.uptime_seconds), _seconds(g.audio_seconds)
+        ends = ", ".join(f"{n} {status}" for status, n in sorted(g.ended_requests.items()))
+        load = g.running_requests, g.refused_requests
+        rows.append([g.gateway, up, *load, audio, g.fallbacks, ends])
+    print_table(["Gateway", ">Up", ">Running", ">Refused", ">Audio", ">Fallbacks", "Ended"], rows)
     for replica in counters.replicas:
         for warning in replica.decoder.warnings:
             say(f"warning: {replica.replica}: {warning}")
@@ -205,16 +183,11 @@ def _write_json(reports: Sequence[Any]) -> None:
 
 
 def _print_slots(listed: Sequence[Slot]) -> None:
-    print_table(
-        ["Request", "Model", "Replica", "Slot", "State", ">Age", ">Tokens", ">Size"],
-        (
-            [
-                *(slot.request_id or "-", slot.model, slot.replica, f"{slot.kind} {slot.index}"),
-                *(slot.state, _seconds(slot.age_seconds), slot.tokens, decimal(slot.bytes)),
-            ]
-            for slot in listed
-        ),
-    )
+    rows = []
+    for s in listed:
+        slot, age, size = f"{s.kind} {s.index}", _seconds(s.age_seconds), decimal(s.bytes)
+        rows.append([s.request_id or "-", s.model, s.replica, slot, s.state, age, s.tokens, size])
+    print_table(["Request", "Model", "Replica", "Slot", "State", ">Age", ">Tokens", ">Size"], rows)
 
 
 def _in_use(counts: SlotCounts) -> str:

@@ -32,10 +32,6 @@ class FileTask:
     format: str
     other_media: frozenset[str]
 
-    @property
-    def extension(self) -> str:
-        return "txt" if self.format == "text" else self.format
-
 
 @dataclass(frozen=True)
 class _FileJob:
@@ -48,7 +44,6 @@ def run(
     work: FileTask,
     names: Sequence[str],
     target: Target,
-    *,
     output_dir: Path | None,
     skip_existing: bool,
     concurrency: int,
@@ -66,9 +61,10 @@ def run(
         count, first = len(found.passed_over), found.passed_over[0]
         say(f"files of another kind are passed over: {count}, such as {first}")
 
+    extension = "txt" if work.format == "text" else work.format
     jobs, existing, errors = [], 0, list(found.unreadable)
     for path, name in found.files.items():
-        output = files.output_path(output_dir, name, work.extension) if output_dir else None
+        output = files.output_path(output_dir, name, extension) if output_dir else None
         try:
             if path != files.STDIN:
                 path.stat()  # A mistyped name is told before any model is loaded.

@@ -1,10 +1,8 @@
 """`slotstream bench`."""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -17,20 +15,12 @@ from slotstream.client.asynchronous import AsyncClient
 from slotstream.client.connection import DEFAULT_ADDRESS, Unreachable
 from slotstream.errors import SlotstreamError
 
-
-@dataclass(frozen=True)
-class _BenchSummary:
-    requests: int
-    concurrency: int
-    seconds: float
-    requests_per_second: float
-    audio_seconds_per_second: float | None
-    first_token_p50: float
-    first_token_p95: float
-    latency_p50: float
-    latency_p95: float
-    # Windows that skipped the encoder. None if the key may not read the server's counters.
-    reused_windows: int | None
+_REPORT = """\
+Requests     {requests}, {concurrency} at a time, in {seconds:.1f} s
+Throughput   {requests_per_second:.2f} requests/s{speed}
+First token  {first_token_p50:.3f} s median, {first_token_p95:.3f} s p95
+Latency      {latency_p50:.3f} s median, {latency_p95:.3f} s p95
+"""
 
 
 def bench(
@@ -63,7 +53,7 @@ def bench(
     if images and language:
         raise BadParameter("--language is for recordings")
 
-    async def measure() -> _BenchSummary:
+    async def measure() -> tuple[Load, int | None]:
         async with AsyncClient(server, api_key=api_key, tls=tls_ca or tls) as client:
 
             async def send(path: Path) -> Reply:
@@ -78,12 +68,14 @@ def bench(
             before = await _reuse_hits(client)
             load = await run_load(send, paths * repeat, concurrency)
             after = await _reuse_hits(client)
-        reused = None if before is None or after is None else after - before
-        return _summarise(load, concurrency, reused)
+        return load, None if before is None or after is None else after - before
 
-    summary = asyncio.run(measure())
-    write(json_line(asdict(summary)) if format is OutputFormat.JSON else _describe(summary))
-    if summary.reused_windows or (summary.reused_windows is None and repeat > 1):
+    load, reused = asyncio.run(measure())
+    summary = _summarise(load, concurrency) | {"reused_windows": reused}
+    audio = summary["audio_seconds_per_second"]
+    report = _REPORT.format(**summary, speed=f", {audio:.1f} s of audio/s" if audio else "")
+    write(json_line(summary) if format is OutputFormat.JSON else report)
+    if reused or (reused is None and repeat > 1):
         say(
             "warning: media that the server has cached skips the encoder, which flatters these"
             " figures; serve with SLOTSTREAM_REUSE=false, or send new files"
@@ -91,6 +83,7 @@ def bench(
 
 
 async def _reuse_hits(client: AsyncClient) -> int | None:
+    """Counts the windows that skipped the encoder. None if the key may not read the counters."""
     try:
         return sum(replica.cache.reuse_hits for replica in (await client.stats()).replicas)
     except Unreachable:
@@ -99,33 +92,15 @@ async def _reuse_hits(client: AsyncClient) -> int | None:
         return None
 
 
-def _summarise(load: Load, concurrency: int, reused_windows: int | None) -> _BenchSummary:
+def _summarise(load: Load, concurrency: int) -> dict[str, Any]:
     requests = len(load.timings)
     audio_seconds = sum(each.reply.audio_seconds for each in load.timings)
-    return _BenchSummary(
-        requests,
-        min(concurrency, requests),
-        load.seconds,
-        requests / load.seconds,
-        audio_seconds / load.seconds if audio_seconds else None,
-        *_median_and_p95(load.first_token_waits),
-        *_median_and_p95(load.latencies),
-        reused_windows,
-    )
-
-
-def _median_and_p95(values: Sequence[float]) -> tuple[float, float]:
-    return percentile(values, 50), percentile(values, 95)
-
-
-def _describe(summary: _BenchSummary) -> str:
-    audio = summary.audio_seconds_per_second
-    speed = f", {audio:.1f} s of audio/s" if audio else ""
-    return (
-        f"Requests     {summary.requests}, {summary.concurrency} at a time,"
-        f" in {summary.seconds:.1f} s\n"
-        f"Throughput   {summary.requests_per_second:.2f} requests/s{speed}\n"
-        f"First token  {summary.first_token_p50:.3f} s median,"
-        f" {summary.first_token_p95:.3f} s p95\n"
-        f"Latency      {summary.latency_p50:.3f} s median, {summary.latency_p95:.3f} s p95\n"
-    )
+    return {
+        "requests": requests,
+        "concurrency": min(concurrency, requests),
+        "seconds": load.seconds,
+        "requests_per_second": requests / load.seconds,
+        "audio_seconds_per_second": audio_seconds / load.seconds if audio_seconds else None,
+        **{f"first_token_p{p}": percentile(load.first_token_waits, p) for p in (50, 95)},
+        **{f"latency_p{p}": percentile(load.latencies, p) for p in (50, 95)},
+    }

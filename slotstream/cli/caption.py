@@ -61,14 +61,7 @@ def caption(
         format=format,
         other_media=files.RECORDINGS,
     )
-    batch.run(
-        work,
-        images,
-        target,
-        output_dir=output_dir,
-        skip_existing=skip_existing,
-        concurrency=concurrency,
-    )
+    batch.run(work, images, target, output_dir, skip_existing, concurrency)
 
 
 def _render(format: OutputFormat, file: str, events: Collector) -> str:
@@ -76,12 +69,5 @@ def _render(format: OutputFormat, file: str, events: Collector) -> str:
     captions = [segment.text for segment in result.captions]
     if format is OutputFormat.TEXT:
         return "".join(f"{printable(text)}\n" for text in captions)
-    return json_line(
-        {
-            "file": file,
-            "text": result.text,
-            "captions": captions,
-            "finish_reason": result.finish_reason,
-            "warnings": result.warnings,
-        }
-    )
+    ending = {"finish_reason": result.finish_reason, "warnings": result.warnings}
+    return json_line({"file": file, "text": result.text, "captions": captions, **ending})

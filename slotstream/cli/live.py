@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import closing, contextmanager
 
 import typer
@@ -34,7 +35,7 @@ def transcribe_live(
     with target.open(Client) as client, client, Display() as display, _interrupt() as interrupted:
         retries = RetryPolicy(target.wait, display.say)
         while not interrupted.is_set():
-            admitted, has_text = _InputGate(), False
+            admitted, has_text = Future[bool](), False
             chunks = _standard_input(admitted, interrupted)
             events = client.transcribe_live(chunks, sample_rate, encoding, **options)
             try:
@@ -43,7 +44,7 @@ def transcribe_live(
                         draft.add(event)
                         match event:
                             case Started():
-                                admitted.settle(True)
+                                admitted.set_result(True)
                                 display.write(formatter.header())
                             case Segment():
                                 has_text = True
@@ -57,32 +58,17 @@ def transcribe_live(
                     display.say(f"warning: no speech was found; is the input {expected}?")
                 return
             except SlotstreamError as error:
-                if admitted.granted:
+                if admitted.done():
                     raise
-                admitted.settle(False)
+                admitted.set_result(False)
                 time.sleep(retries.delay(error))
         raise KeyboardInterrupt
 
 
-class _InputGate:
+def _standard_input(admitted: Future[bool], interrupted: threading.Event) -> Iterator[bytes]:
     """Holds the samples back until the server has taken the request, so a refusal loses none."""
-
-    def __init__(self) -> None:
-        self.granted = False
-        self._settled = threading.Event()
-
-    def settle(self, granted: bool) -> None:
-        self.granted = granted
-        self._settled.set()
-
-    def wait(self) -> bool:
-        self._settled.wait()
-        return self.granted
-
-
-def _standard_input(admitted: _InputGate, interrupted: threading.Event) -> Iterator[bytes]:
     first, last = True, False
-    while admitted.wait() and not last:
+    while admitted.result() and not last:
         last = interrupted.is_set()  # One more read takes what is still in the pipe.
         if not select.select([sys.stdin], [], [], 0.1)[0]:
             continue

@@ -10,18 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
 
-from rich import box
+from rich import box, progress
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    SpinnerColumn,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
 from rich.table import Table
 from rich.text import Text
 
@@ -66,10 +57,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     """Prints a table. A heading that starts with ">" aligns its column to the right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in headings:
-        justify_right = heading.startswith(">")
-        table.add_column(
-            heading.lstrip(">"), justify="right" if justify_right else "left", overflow="fold"
-        )
+        name = heading.lstrip(">")
+        table.add_column(name, justify="left" if name == heading else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     # In a pipe, a row stays on one line for grep.
@@ -102,9 +91,8 @@ class LiveText:
 
     def text(self) -> Text:
         # The drawing thread reads a copy, while the event loop changes the windows.
-        provisional = "".join(
-            f" {text.strip()}" for _, text in sorted(self._windows.copy().items())
-        )
+        windows = sorted(self._windows.copy().items())
+        provisional = "".join(f" {text.strip()}" for _, text in windows)
         text = Text(printable(self._final.lstrip()))
         return text.append(printable(provisional if text else provisional[1:]), "dim")
 
@@ -117,13 +105,13 @@ class Display:
         self._animated = console.file.isatty() and not console.is_dumb_terminal
         self._files = files
         self._drafts: list[LiveText] = []
-        self._progress = Progress(
-            SpinnerColumn(),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeElapsedColumn(),
-            TextColumn("left"),
-            TimeRemainingColumn(),
+        self._progress = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("left"),
+            progress.TimeRemainingColumn(),
             console=console,
             speed_estimate_period=3600,
         )

@@ -6,7 +6,7 @@ from itertools import count
 
 from slotstream import subtitles
 from slotstream.cli.terminal import json_line, printable
-from slotstream.client.results import Collector, Segment
+from slotstream.client.results import Collector, Segment, Word
 
 
 class TranscriptFormat(StrEnum):
@@ -60,18 +60,12 @@ class TranscriptFormatter:
 
 
 def _fields(segment: Segment) -> dict[str, object]:
-    return {
-        "start": round(segment.start, 3),
-        "end": round(segment.end, 3),
-        "text": segment.text,
-        "channel": segment.channel,
-        "words": [
-            {
-                "word": word.word,
-                "start": round(word.start, 3),
-                "end": round(word.end, 3),
-                "probability": round(word.probability, 2),
-            }
-            for word in segment.words
-        ],
-    }
+    words = [
+        {"word": word.word, **_times(word), "probability": round(word.probability, 2)}
+        for word in segment.words
+    ]
+    return {**_times(segment), "text": segment.text, "channel": segment.channel, "words": words}
+
+
+def _times(timed: Segment | Word) -> dict[str, float]:
+    return {"start": round(timed.start, 3), "end": round(timed.end, 3)}

@@ -31,16 +31,14 @@ class Keys:
         if identity in self._ordinary:
             if admin:
                 unset = "" if self._admin else ", and the server has none: set SLOTSTREAM_ADMIN_KEY"
-                raise SlotstreamError(
-                    grpc.StatusCode.PERMISSION_DENIED, f"this call needs the admin key{unset}"
-                )
+                message = f"this call needs the admin key{unset}"
+                raise SlotstreamError(grpc.StatusCode.PERMISSION_DENIED, message)
             return Caller(identity)
         if self._ordinary or (admin and self._admin):
             needed = "the admin key" if admin else "an API key"
             problem = "the key is not valid" if key else f"this call needs {needed}"
-            raise SlotstreamError(
-                grpc.StatusCode.UNAUTHENTICATED, f"{problem} (header `authorization: Bearer KEY`)"
-            )
+            message = f"{problem} (header `authorization: Bearer KEY`)"
+            raise SlotstreamError(grpc.StatusCode.UNAUTHENTICATED, message)
         return Caller()
 
 

@@ -31,7 +31,7 @@ SERVICES = [
 _Context = grpc.aio.ServicerContext[bytes, Message]
 
 
-class _Call:
+class _ServerCall:
     """One call of a public method, whose key has been checked."""
 
     def __init__(self, gateway: Gateway, method: MethodDescriptor, context: _Context) -> None:
@@ -96,23 +96,23 @@ class _Call:
 
 
 # A method with one answer returns it; one with many sends them.
-_Method = Callable[[_Call], Awaitable[Message | None]]
+_Method = Callable[[_ServerCall], Awaitable[Message | None]]
 
 
 async def _one_chunk(media: bytes) -> AsyncIterator[bytes]:
     yield media
 
 
-async def _transcribe(call: _Call) -> Message:
+async def _transcribe(call: _ServerCall) -> Message:
     events = call.gateway.transcribe(call.caller, *await call.whole("audio"))
     return await collect_transcript(events)
 
 
-async def _transcribe_stream(call: _Call) -> None:
+async def _transcribe_stream(call: _ServerCall) -> None:
     await call.send(call.gateway.transcribe(call.caller, *await call.whole("audio")))
 
 
-async def _streaming_transcribe(call: _Call) -> None:
+async def _streaming_transcribe(call: _ServerCall) -> None:
     config, gateway = await call.config(), call.gateway
     if config.HasField("live"):
         events = gateway.transcribe_live(call.caller, config.options, config.live, call.chunks())
@@ -124,27 +124,27 @@ async def _streaming_transcribe(call: _Call) -> None:
     await call.send(events)
 
 
-async def _caption(call: _Call) -> Message:
+async def _caption(call: _ServerCall) -> Message:
     return await collect_caption(call.gateway.caption(call.caller, *await call.whole("image")))
 
 
-async def _caption_stream(call: _Call) -> None:
+async def _caption_stream(call: _ServerCall) -> None:
     await call.send(call.gateway.caption(call.caller, *await call.whole("image")))
 
 
-async def _streaming_caption(call: _Call) -> None:
+async def _streaming_caption(call: _ServerCall) -> None:
     config = await call.config()
     size = config.size_bytes if config.HasField("size_bytes") else None
     await call.send(call.gateway.caption(call.caller, config.options, call.chunks(), size))
 
 
-async def _list_models(call: _Call) -> Message:
+async def _list_models(call: _ServerCall) -> Message:
     await call.first()
     return call.gateway.list_models()
 
 
 def _admin(method: Callable[[Admin, Any], Awaitable[Message]]) -> _Method:
-    async def serve(call: _Call) -> Message:
+    async def serve(call: _ServerCall) -> Message:
         return await method(call.gateway.admin, await call.first())
 
     return serve
@@ -181,7 +181,7 @@ def _handler(gateway: Gateway, method: MethodDescriptor) -> "grpc.RpcMethodHandl
 
     async def handle(_: object, context: _Context) -> Message | None:
         try:
-            return await serve(_Call(gateway, method, context))
+            return await serve(_ServerCall(gateway, method, context))
         except Exception as error:
             status = status_of(error, method.name)
             await context.abort(status.code, status.message)

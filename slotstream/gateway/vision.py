@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import copy
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -125,9 +124,9 @@ async def caption(
         reader = await calls.run(ImageReader, file, spec.image_size, spec.resample, limit)
         await request.memory.take(reader.memory_bytes, until=calls)
         pixels = await calls.run(reader.read)
-    captions = _Captions(request, adapter)
+    captions = _Captions(request, adapter, pixels.tobytes())
     # The limits on prompts and tokens bound what waits for a slow reader.
-    writer = StreamingTask[Event](functools.partial(captions.write, pixels.tobytes()))
+    writer = StreamingTask[Event](lambda send: request.retrying(lambda: captions.attempt(send)))
     try:
         async for event in writer.results():
             yield event
@@ -140,20 +139,18 @@ async def caption(
 
 
 class _Captions:
-    def __init__(self, request: Request, adapter: VisionAdapter) -> None:
+    def __init__(self, request: Request, adapter: VisionAdapter, pixels: bytes) -> None:
         self._request = request
+        self._pixels = pixels
         self._adapter = adapter
         self._segments_sent = 0
         self.drafts = [CaptionDraft(adapter, window) for window in range(len(adapter.prompts))]
 
-    async def write(self, pixels: bytes, send: _Send) -> None:
-        await self._request.retrying(lambda: self._attempt(pixels, send))
-
-    async def _attempt(self, pixels: bytes, send: _Send) -> None:
+    async def attempt(self, send: _Send) -> None:
         beams = self._adapter.beams
         drafts = self._restart_unfinished(send)
         at_once = min(len(drafts), max(self._request.model.max_beams // beams, 1))
-        async with self._request.lease(pixels, sequences=at_once * beams) as lease:
+        async with self._request.lease(self._pixels, sequences=at_once * beams) as lease:
             await lease.encode()
             waiting = iter(drafts)
             try:

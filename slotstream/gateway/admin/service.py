@@ -1,6 +1,7 @@
 """Lists and evicts slots and requests. What does not answer in time is named, and left out."""
 
 import asyncio
+import copy
 from collections.abc import Awaitable, Iterable
 from typing import TypeVar
 
@@ -13,16 +14,8 @@ from slotstream.gateway.replicas.lease import evicted
 from slotstream.gateway.replicas.router import Router
 from slotstream.gateway.requests.admission import Admission, stop_all
 from slotstream_protos.internal.cache_pb2 import EvictRequest
-from slotstream_protos.v1.admin_pb2 import (
-    EvictSlotsRequest,
-    EvictSlotsResponse,
-    GetStatsRequest,
-    ListRequestsRequest,
-    ListRequestsResponse,
-    ListSlotsRequest,
-    ListSlotsResponse,
-    Stats,
-)
+from slotstream_protos.v1 import admin_pb2
+from slotstream_protos.v1.admin_pb2 import EvictSlotsRequest, EvictSlotsResponse, ListSlotsResponse
 
 _Slots = TypeVar("_Slots", ListSlotsResponse, EvictSlotsResponse)
 # A decoder that hangs must not hold up an eviction.
@@ -30,7 +23,7 @@ _COUNT_SECONDS = 0.5
 
 
 class OwnRequests:
-    """One gateway's part of an answer."""
+    """Answers Admin's calls for this gateway's own requests."""
 
     def __init__(self, name: str, admission: Admission, router: Router, metrics: Metrics) -> None:
         self._name = name
@@ -39,8 +32,8 @@ class OwnRequests:
         self._router = router
         self._metrics = metrics
 
-    def list_requests(self) -> ListRequestsResponse:
-        listed = ListRequestsResponse()
+    def list_requests(self) -> admin_pb2.ListRequestsResponse:
+        listed = admin_pb2.ListRequestsResponse()
         for request in (run.request for run in self._runs.values()):
             listed.requests.add(
                 request_id=request.id,
@@ -89,8 +82,8 @@ class OwnRequests:
                 await stop_all(runs, evicted())
         return _joined([freed, EvictSlotsResponse(request_ids=order.request_ids)])
 
-    def stats(self) -> Stats:
-        return Stats(gateways=[self._metrics.stats(self._name, len(self._runs))])
+    def stats(self) -> admin_pb2.Stats:
+        return admin_pb2.Stats(gateways=[self._metrics.stats(self._name, len(self._runs))])
 
 
 class Admin:
@@ -104,20 +97,24 @@ class Admin:
         self._router = router
         self._registry = registry
 
-    async def list_slots(self, query: ListSlotsRequest) -> ListSlotsResponse:
+    async def list_slots(self, query: admin_pb2.ListSlotsRequest) -> ListSlotsResponse:
         replicas = self._router.connected(self._model_name(query.model))
         listed = ListSlotsResponse()
-        for part in await asyncio.gather(*(_slots_of(r, query.include_cached) for r in replicas)):
+        asked = admin_pb2.ListSlotsRequest(include_cached=query.include_cached)
+        calls = (_ask(r, r.list_slots(asked), ListSlotsResponse) for r in replicas)
+        for part in await asyncio.gather(*calls):
             listed.MergeFrom(part)
         return listed
 
-    async def list_requests(self, query: ListRequestsRequest) -> ListRequestsResponse:
+    async def list_requests(
+        self, query: admin_pb2.ListRequestsRequest
+    ) -> admin_pb2.ListRequestsResponse:
         model = self._model_name(query.model)
         parts, silent = await self._peers.ask(Peer.list_requests)
         parts.append(self._own.list_requests())
         requests = [r for part in parts for r in part.requests if model in ("", r.model)]
         requests.sort(key=lambda request: request.age_seconds, reverse=True)
-        return ListRequestsResponse(requests=requests, unreachable=silent)
+        return admin_pb2.ListRequestsResponse(requests=requests, unreachable=silent)
 
     async def evict(self, query: EvictSlotsRequest) -> EvictSlotsResponse:
         query = self._checked(query)
@@ -135,13 +132,13 @@ class Admin:
         response.dry_run = query.dry_run
         return response
 
-    async def stats(self, query: GetStatsRequest | None = None) -> Stats:
+    async def stats(self, query: admin_pb2.GetStatsRequest | None = None) -> admin_pb2.Stats:
         replicas, (parts, silent) = await asyncio.gather(
             asyncio.gather(*(replica.read_stats() for replica in self._router.connected())),
             self._peers.ask(Peer.stats),
         )
         gateways = [gateway for part in [self._own.stats(), *parts] for gateway in part.gateways]
-        return Stats(
+        return admin_pb2.Stats(
             replicas=sorted([*replicas, *self._router.unready_stats()], key=lambda r: r.replica),
             gateways=sorted(gateways, key=lambda gateway: gateway.gateway),
             unreachable=[*silent, *(stats.replica for stats in replicas if not stats.ready)],
@@ -158,8 +155,7 @@ class Admin:
             raise invalid(f"the age must be 0 or more, not {query.older_than_seconds:g}")
         if query.idle and query.request_id:
             raise invalid("idle slots belong to no request: set either idle or a request id")
-        checked = EvictSlotsRequest()
-        checked.CopyFrom(query)
+        checked = copy.deepcopy(query)
         checked.model = self._model_name(query.model)
         return checked
 
@@ -169,16 +165,12 @@ def _selects(query: EvictSlotsRequest, request_id: str, model: str, age: float) 
     return named and age >= query.older_than_seconds
 
 
-async def _slots_of(replica: ReplicaClient, include_cached: bool) -> ListSlotsResponse:
-    query = ListSlotsRequest(include_cached=include_cached)
-    listed = await _described(replica, answer(replica.list_slots(query)))
-    return listed or ListSlotsResponse(unreachable=[replica.name])
-
-
-async def _described(replica: ReplicaClient, asking: Awaitable[_Slots | None]) -> _Slots | None:
-    """The daemon's answer, with what it does not know of its slots."""
-    response, counts = await asyncio.gather(asking, answer(replica.count_tokens(), _COUNT_SECONDS))
-    for slot in response.slots if response else ():
+async def _ask(replica: ReplicaClient, call: Awaitable[_Slots], kind: type[_Slots]) -> _Slots:
+    """Returns the daemon's slots with their token counts, or the replica's name as unreachable."""
+    counting = answer(replica.count_tokens(), _COUNT_SECONDS)
+    response, counts = await asyncio.gather(answer(call), counting)
+    response = response or kind(unreachable=[replica.name])
+    for slot in response.slots:
         slot.replica = replica.name
         if slot.kind == "self" and counts is not None:
             slot.tokens = counts.tokens.get(slot.index, 0)
@@ -195,7 +187,7 @@ async def _evict_rest(
     elif not query.older_than_seconds:
         order.request_ids.append(query.request_id)  # It may have ended, and left slots cached.
     if not query.idle:
-        listed = await answer(replica.list_slots(ListSlotsRequest()))
+        listed = await answer(replica.list_slots(admin_pb2.ListSlotsRequest()))
         if listed is None:
             return EvictSlotsResponse(unreachable=[replica.name])
         holders = {
@@ -209,11 +201,8 @@ async def _evict_rest(
 
 
 async def _evict_from(replicas: list[ReplicaClient], order: EvictRequest) -> EvictSlotsResponse:
-    async def evict(replica: ReplicaClient) -> EvictSlotsResponse:
-        freed = await _described(replica, answer(replica.evict(order)))
-        return freed or EvictSlotsResponse(unreachable=[replica.name])
-
-    return _joined(await asyncio.gather(*map(evict, replicas)))
+    calls = (_ask(replica, replica.evict(order), EvictSlotsResponse) for replica in replicas)
+    return _joined(await asyncio.gather(*calls))
 
 
 def _joined(parts: Iterable[EvictSlotsResponse]) -> EvictSlotsResponse:

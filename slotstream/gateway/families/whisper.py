@@ -24,8 +24,8 @@ UNTIMED_FILE = replace(FILE, pause_when_empty=LONG_PAUSE)
 # More than fits in any prompt. The rest is not worth tokenising.
 _MAX_CHARACTERS = 8_000
 # Seconds of speech after the last timestamp. Any less is the timestamp's own error.
-_UNSAID = 0.8
-_UNSAID_AT_LIMIT = 0.1
+_MISSED = 0.8
+_MISSED_AT_LIMIT = 0.1
 # What a window must get through, in seconds and tokens, for its rest to get an encoder pass.
 _MIN_PROGRESS = 0.5
 _MIN_TOKENS = 8
@@ -90,10 +90,10 @@ class WhisperAdapter(SpeechAdapter):
         prefix_tokens: list[int],
     ) -> WindowResult:
         segments, timestamps = self._split(window, decoded), self.options.timestamps
-        if decoded.stopped and segments and window.seconds - segments[-1].end >= _UNSAID:
+        if decoded.stopped and segments and window.seconds - segments[-1].end >= _MISSED:
             window = await measured(window)
-            if window.speech_after(segments[-1].end) >= _UNSAID:
-                segments = self._split(window, await self._say_last(lease, window, decoded))
+            if window.speech_after(segments[-1].end) >= _MISSED:
+                segments = self._split(window, await self._decode_last(lease, window, decoded))
         interrupted = False
         if timestamps and not decoded.stopped and segments and not segments[-1].closed:
             interrupted = len(segments) == 1
@@ -103,11 +103,11 @@ class WhisperAdapter(SpeechAdapter):
 
         closed = bool(segments) and segments[-1].closed
         reached = segments[-1].end if closed else window.seconds
-        unsaid = _UNSAID if decoded.stopped else _UNSAID_AT_LIMIT
-        if window.seconds - reached >= unsaid:
+        missed = _MISSED if decoded.stopped else _MISSED_AT_LIMIT
+        if window.seconds - reached >= missed:
             window = await measured(window)
         rest, cut_short = None, not decoded.stopped and not closed
-        if window.speech is not None and window.speech_after(reached) >= unsaid:
+        if window.speech is not None and window.speech_after(reached) >= missed:
             if reached >= _MIN_PROGRESS:
                 rest = window.after(reached)
             elif decoded.stopped:
@@ -143,7 +143,7 @@ class WhisperAdapter(SpeechAdapter):
         segments = split_at_timestamps(self._spec, tokens, logprobs, window.seconds)
         return [s for s in segments if decode_text(self.tokenizer, s.tokens).strip()]
 
-    async def _say_last(
+    async def _decode_last(
         self, lease: ReplicaLease, window: Window, decoded: DecodingResult
     ) -> DecodingResult:
         """Decodes a last segment that Whisper opened and left empty, taking it to be cut off.

@@ -6,14 +6,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.http import errors, openai, page
-from slotstream.gateway.http.errors import CancelOnDisconnect
 
 
 def create_app(gateway: Gateway) -> FastAPI:
     # FastAPI's documentation pages would load their scripts from other hosts.
     app = FastAPI(title="Slotstream", openapi_url=None)
     app.state.gateway = gateway
-    app.add_middleware(CancelOnDisconnect)
+    app.add_middleware(errors.CancelOnDisconnect)
     errors.install(app)
     for router in (openai.router, page.router):
         app.include_router(router)

@@ -1,6 +1,6 @@
 """Receives a multipart upload, within the gateway's queue, size and time limits."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from functools import cache
 from typing import Annotated, Any, get_args, get_origin
@@ -23,6 +23,7 @@ _MAX_FIELDS = 256
 # What a body may hold besides its file: the fields, and each part's headers.
 _FRAMING_BYTES = 2 * MAX_OPTIONS_BYTES
 _CHUNK_BYTES = 1 << 20
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 async def _cleanup() -> AsyncIterator[AsyncExitStack]:
@@ -74,15 +75,10 @@ class Form:
         return [f"the field {name[:40]!r} is unknown, and was ignored" for name in self._fields]
 
 
-@cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
-
-
 async def receive(
     request: Request, gateway: Gateway, cleanup: AsyncExitStack, kind: Kind = "transcribe"
 ) -> Form:
-    """The file is spooled before the options are known, because they may follow it."""
+    """Reads the form. The file is spooled before the options are known: they may follow it."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise BadField("file", "is missing: the body must be multipart/form-data")
     _check_size(int(request.headers.get("content-length", 0)) - _FRAMING_BYTES, gateway.settings)

@@ -47,14 +47,11 @@ class _Decoder:
         except av.FFmpegError:
             # Bad bits can leave this decoder adding noise to every later frame.
             if self._context.name == "aac":
-                self._context = self._new_aac_context()
+                context = av.CodecContext.create("aac", "r")
+                assert isinstance(context, av.AudioCodecContext)
+                context.extradata, context.sample_rate = self._setup
+                self._context = context
             return None
-
-    def _new_aac_context(self) -> av.AudioCodecContext:
-        context = av.CodecContext.create("aac", "r")
-        assert isinstance(context, av.AudioCodecContext)
-        context.extradata, context.sample_rate = self._setup
-        return context
 
 
 def read_frames(track: Track) -> Iterator[av.AudioFrame | Lost]:

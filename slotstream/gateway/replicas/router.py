@@ -66,10 +66,8 @@ class Router:
                 while not (replicas := self.usable(model)):
                     await self._changed.wait()
         except TimeoutError:
-            raise SlotstreamError(
-                grpc.StatusCode.UNAVAILABLE,
-                f"{model} has no replica left, and none came back in {timeout:g} s",
-            ) from None
+            message = f"{model} has no replica left, and none came back in {timeout:g} s"
+            raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, message) from None
         self._windows += 1
         home = self._last_home.pop(media_key, None)
         # Ties go by a hash of the media, so that gateways agree on where to look for it.

@@ -11,7 +11,7 @@ import grpc
 
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.admin.metrics import Metrics
-from slotstream.gateway.requests.request import Kind, Request, Run
+from slotstream.gateway.requests.request import Kind, Request, RequestTask
 from slotstream_protos.v1.events_pb2 import Event
 
 # Ids go into logs, headers and command lines as they are.
@@ -55,7 +55,7 @@ class Arrival:
 
 class Admission:
     def __init__(self, capacity: int, metrics: Metrics) -> None:
-        self.runs: dict[str, Run] = {}
+        self.runs: dict[str, RequestTask] = {}
         self.arrivals: set[Arrival] = set()
         self.draining = False
         self._capacity = capacity
@@ -80,10 +80,12 @@ class Admission:
         if arrival.error:
             raise arrival.error
 
-    def start(self, request: Request, pipeline: AsyncGenerator[Event, None]) -> Run:
+    def start(self, request: Request, pipeline: AsyncGenerator[Event, None]) -> RequestTask:
         if request.id in self.runs:
             raise already_running(request.id)
-        run = Run(request, pipeline, self._metrics, on_end=lambda: self.runs.pop(request.id))
+        run = RequestTask(
+            request, pipeline, self._metrics, on_end=lambda: self.runs.pop(request.id)
+        )
         self.runs[request.id] = run
         return run
 
@@ -102,13 +104,11 @@ class Admission:
             raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
         if len(self.runs) + len(self.arrivals) >= self._capacity:
             self._metrics.refused.inc()
-            raise SlotstreamError(
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
-                f"the queue is full, with {self._capacity} requests; try again shortly",
-            )
+            message = f"the queue is full, with {self._capacity} requests; try again shortly"
+            raise SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
 
 
-async def stop_all(calls: Sequence[Arrival | Run], error: SlotstreamError) -> None:
+async def stop_all(calls: Sequence[Arrival | RequestTask], error: SlotstreamError) -> None:
     for call in calls:
         call.stop(error)
     with contextlib.suppress(TimeoutError):
@@ -116,6 +116,6 @@ async def stop_all(calls: Sequence[Arrival | Run], error: SlotstreamError) -> No
             await _ended(calls)
 
 
-async def _ended(calls: Iterable[Arrival | Run]) -> None:
+async def _ended(calls: Iterable[Arrival | RequestTask]) -> None:
     for call in list(calls):
         await call.ended.wait()

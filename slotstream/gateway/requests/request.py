@@ -69,7 +69,7 @@ class Request:
 
     @property
     def state(self) -> str:
-        """That of the window that has come furthest."""
+        """The state of its most advanced window."""
         states = {lease.state for lease in self._leases} | ({"queued"} if self._unrouted else set())
         idle = "uploading" if self.uploaded_at is None and self.kind != "live" else "reading"
         return next((state for state in _LEASE_STATES if state in states), idle)
@@ -114,12 +114,9 @@ class Request:
         if self.error:
             raise self.error
         urgent = self.kind == "live"
-        lease = ReplicaLease(
-            replica,
-            LeaseRequest(request_id=self.id, sequences=sequences, media_key=key, urgent=urgent),
-            EncodeRequest(media=media, full=full, urgent=urgent),
-            self._count_tokens,
-        )
+        slots = LeaseRequest(request_id=self.id, sequences=sequences, media_key=key, urgent=urgent)
+        encode = EncodeRequest(media=media, full=full, urgent=urgent)
+        lease = ReplicaLease(replica, slots, encode, self._count_tokens)
         self._leases.add(lease)
         try:
             await lease.wait_for_slots()
@@ -130,7 +127,7 @@ class Request:
             lease.release()
 
     def release_leases(self) -> None:
-        """So that no slot outlives its request, whatever the pipeline left running."""
+        """Frees every slot, so that none outlives the request, whatever was left running."""
         for lease in self._leases:
             lease.release()
 
@@ -144,8 +141,8 @@ class Request:
         self._metrics.tokens.labels(self.model.name).inc(count)
 
 
-class Run:
-    """However the task ends, `_end` runs once, and only then does the client learn of it."""
+class RequestTask:
+    """Runs a request's pipeline. However it ends, `_end` runs once, before the client is told."""
 
     def __init__(
         self,
@@ -226,9 +223,8 @@ class Run:
             async with asyncio.timeout(timeout if self._room.locked() else None):
                 await self._room.acquire()
         except TimeoutError:
-            raise SlotstreamError(
-                grpc.StatusCode.RESOURCE_EXHAUSTED, f"the client read nothing for {timeout:g} s"
-            ) from None
+            message = f"the client read nothing for {timeout:g} s"
+            raise SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message) from None
 
     def _end(self, task: asyncio.Task[Event]) -> None:
         request = self.request

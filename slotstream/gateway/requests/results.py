@@ -20,15 +20,14 @@ _Fields = dict[str, Any]
 
 
 def status_of(error: BaseException, during: str) -> SlotstreamError:
-    """Anything unforeseen is our own bug: the log gets its details, and the client does not."""
+    """Returns the client's error. Anything unforeseen is our bug: only the log gets its details."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, SlotstreamError):
         return SlotstreamError(error.code, " ".join(error.message.split())[:_MAX_CHARACTERS])
     log.error("%s failed", during, exc_info=error)
-    return SlotstreamError(
-        grpc.StatusCode.INTERNAL, f"{during} failed inside the server, whose log has the cause"
-    )
+    message = f"{during} failed inside the server, whose log has the cause"
+    return SlotstreamError(grpc.StatusCode.INTERNAL, message)
 
 
 async def collect_transcript(events: AsyncGenerator[Event, None]) -> Transcript:

@@ -41,11 +41,11 @@ def group_words(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[TimedWord]:
         if words and _continues(words[-1].text, piece.text):
             last = words.pop()
             closing = _is_spoken(last.text) and not _is_spoken(piece.text)
-            unspoken = last.unspoken + len(piece.tokens) if closing else 0
-            count = last.token_count + len(piece.tokens)
+            unspoken = last.unspoken + len(piece.token_ids) if closing else 0
+            count = last.token_count + len(piece.token_ids)
             words.append(TimedWord(last.text + piece.text, count, unspoken=unspoken))
         else:
-            words.append(TimedWord(piece.text, len(piece.tokens)))
+            words.append(TimedWord(piece.text, len(piece.token_ids)))
     if broken := len(tokens) - sum(word.token_count for word in words):
         last = words.pop() if words else TimedWord("", 0)
         words.append(TimedWord(last.text, last.token_count + broken))
@@ -92,7 +92,7 @@ def time_words(
 
 
 def tighten(words: Sequence[TimedWord], speech: Sequence[Span]) -> list[TimedWord]:
-    """Alignment gives every pause to some word. This takes it out again."""
+    """Trims words to the speech, since alignment gives every pause to some word."""
     phrases = _phrases(speech)
     tight: list[TimedWord] = []
     for word in words:
@@ -125,7 +125,7 @@ def _phrases(speech: Sequence[Span]) -> list[Span]:
 
 @dataclass(frozen=True)
 class TokenSegment:
-    """A segment in the making. It holds text tokens only."""
+    """A timed run of text tokens, before it becomes a Segment event."""
 
     start: float
     end: float
@@ -140,9 +140,8 @@ def fit_to_speech(segment: TokenSegment, speech: Sequence[Span]) -> TokenSegment
     heard = [span for span in speech if span.overlap(segment.start, segment.end) > 0]
     if not heard:
         return segment
-    return replace(
-        segment, start=max(segment.start, heard[0].start), end=min(segment.end, heard[-1].end)
-    )
+    start, end = max(segment.start, heard[0].start), min(segment.end, heard[-1].end)
+    return replace(segment, start=start, end=end)
 
 
 def long_pauses(speech: Sequence[Span]) -> list[Span]:

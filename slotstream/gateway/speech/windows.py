@@ -8,15 +8,8 @@ import numpy as np
 
 from model_runtime.config import SAMPLE_RATE
 from slotstream.gateway.media.samples import Samples
-from slotstream.gateway.speech.vad import (
-    FRAME,
-    FRAME_SECONDS,
-    SileroVad,
-    Span,
-    is_clear_speech,
-    speech_frames,
-    speech_spans,
-)
+from slotstream.gateway.speech import vad
+from slotstream.gateway.speech.vad import FRAME, FRAME_SECONDS, SileroVad, Span
 
 # No segment spans a pause this long, and no window begins or ends with one.
 LONG_PAUSE = 2.0
@@ -43,8 +36,8 @@ class Window:
         return len(self.samples) / SAMPLE_RATE
 
     def heard_as(self, probabilities: Samples) -> "Window":
-        spans = speech_spans(probabilities)
-        return replace(self, speech=spans, clear=is_clear_speech(probabilities))
+        spans = vad.speech_spans(probabilities)
+        return replace(self, speech=spans, clear=vad.is_clear_speech(probabilities))
 
     def speech_after(self, seconds: float) -> float:
         assert self.speech is not None
@@ -61,7 +54,7 @@ class Window:
 
 
 async def measured(window: Window) -> Window:
-    """The window with its speech, which is looked for now if it has not been yet."""
+    """Returns the window with its speech spans, running the VAD if that has not been done."""
     if window.speech is not None:
         return window
     return window.heard_as(await asyncio.to_thread(SileroVad().feed, window.samples))
@@ -111,7 +104,7 @@ class Segmenter:
 
     def unfinished(self) -> Window | None:
         """The speech that no window has taken yet. At the end of the input, the last window."""
-        left = speech_frames(self._probabilities) if self._measured else len(self._samples)
+        left = vad.speech_frames(self._probabilities) if self._measured else len(self._samples)
         return self._window(len(self._samples)) if left else None
 
     def cut(self) -> Window | None:
@@ -127,7 +120,7 @@ class Segmenter:
         return window
 
     def _skip_silence(self) -> list[tuple[int, int]]:
-        runs = speech_frames(self._probabilities)
+        runs = vad.speech_frames(self._probabilities)
         if not self._measured:
             return runs
         if not runs:
@@ -135,7 +128,7 @@ class Segmenter:
             self._drop(max(0, len(self._probabilities) - 2 * _frames(LONG_PAUSE)))
         elif runs[0][0] >= _frames(LONG_PAUSE):
             self._drop(runs[0][0] - _frames(_MARGIN))
-            return speech_frames(self._probabilities)
+            return vad.speech_frames(self._probabilities)
         return runs
 
     def _find_end(self, runs: Sequence[tuple[int, int]]) -> int | None:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -13,17 +12,8 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _Send = Callable[[TextDelta | Retract], None]
 
 
-@dataclass(frozen=True)
-class Piece:
-    """Whole characters, with the tokens that spell them."""
-
-    text: str
-    tokens: list[int]
-    logprobs: list[float]
-
-
 class TextStream:
-    """The text of one sequence."""
+    """Detokenises one sequence incrementally."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -31,8 +21,8 @@ class TextStream:
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
 
-    def add(self, tokens: Sequence[int], logprobs: Sequence[float]) -> Piece | None:
-        """What these tokens complete. Tokens that leave a character open wait for the next call."""
+    def add(self, tokens: Sequence[int], logprobs: Sequence[float]) -> TextDelta | None:
+        """Returns whole characters. Tokens that leave one open wait for the next call."""
         text, whole = "", 0
         for token, logprob in zip(tokens, logprobs, strict=True):
             self._tokens.append(token)
@@ -42,13 +32,13 @@ class TextStream:
                 whole = len(self._tokens)
         if not whole:
             return None
-        piece = Piece(text.replace(_BROKEN, ""), self._tokens[:whole], self._logprobs[:whole])
+        tokens, logprobs = self._tokens[:whole], self._logprobs[:whole]
         del self._tokens[:whole], self._logprobs[:whole]
-        return piece
+        return TextDelta(text=text.replace(_BROKEN, ""), token_ids=tokens, logprobs=logprobs)
 
 
 def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Users' text. Timestamps are not marked as special, so the tokenizer would find them in it."""
+    """Tokenises users' text, in which the tokenizer would find timestamps: they aren't special."""
     pieces = re.split(r"(?<=<)(?=\|)", text)
     return [t for piece in pieces for t in tokenizer.encode(piece, add_special_tokens=False).ids]
 
@@ -60,7 +50,7 @@ def decode_text(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
 
 
 class TranscriptDraft:
-    """Takes text tokens. Unless it is `streamed`, it changes only when `show` is called."""
+    """Sends a window's provisional text as deltas. Unless `streamed`, only `show` changes it."""
 
     def __init__(self, tokenizer: Tokenizer, channel: int, send: _Send, *, streamed: bool) -> None:
         self._tokenizer = tokenizer
@@ -92,9 +82,8 @@ class TranscriptDraft:
 
     def _add(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
         self._tokens += tokens
-        if piece := self._stream.add(tokens, logprobs):
+        if delta := self._stream.add(tokens, logprobs):
             self._sent = True
-            delta = TextDelta(text=piece.text, token_ids=piece.tokens, logprobs=piece.logprobs)
             delta.channel = self._channel
             self._send(delta)
 

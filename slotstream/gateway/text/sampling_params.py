@@ -1,4 +1,4 @@
-"""Checks a request's decoding options, and turns them into the decoder's rules."""
+"""Checks a request's decoding options, and turns them into SamplingParams."""
 
 import secrets
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _MAX_WORDS = 4096  # Each is tokenised up to six times.
 
 
 def read_sampling_params(model: ServedModel, decoding: Decoding) -> SamplingParams:
-    """What the request leaves unset stays unset, except the seed of a request that samples."""
+    """Checks the options. What is unset stays unset, except the seed of a request that samples."""
     longest = model.spec.max_target_positions - 1
     ranges: dict[str, tuple[float, float]] = {
         "num_beams": (1, model.max_beams),
@@ -46,7 +46,7 @@ def read_sampling_params(model: ServedModel, decoding: Decoding) -> SamplingPara
 
 
 def _phrases(model: ServedModel, words: Sequence[str]) -> list[Phrase]:
-    """A word has other tokens at the start of a sentence than in its middle."""
+    """Returns each word's spellings: its tokens differ at a sentence's start and in its middle."""
     distinct = dict.fromkeys(filter(None, map(str.strip, words)))
     if (count := len(distinct)) > _MAX_WORDS:
         raise invalid(f"suppress_words has {count} different words, and the limit is {_MAX_WORDS}")

@@ -19,7 +19,7 @@ def test_pieces_hold_whole_characters_and_the_tokens_that_spell_them(tokenizer, 
     pieces = [piece for piece in answers if piece]
     assert len(pieces) < len(tokens)  # Some token did end inside a character.
     assert "".join(piece.text for piece in pieces) == text
-    assert all(tokenizer.decode(piece.tokens) == piece.text for piece in pieces)
+    assert all(tokenizer.decode(list(piece.token_ids)) == piece.text for piece in pieces)
     assert [-logprob for piece in pieces for logprob in piece.logprobs] == [*range(len(tokens))]
 
 
