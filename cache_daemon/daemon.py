@@ -160,6 +160,8 @@ class CacheService:
         self._closed = True
         for task in self._tasks:
             task.cancel()
+        for session in self._sessions:
+            session.outbox.put_nowait(None)
         self._shared.close()
 
     async def lease(

@@ -1,4 +1,4 @@
-"""Starts the cache daemon, and serves the methods of any of the three services as gRPC calls."""
+"""Starts the cache daemon, and serves any of the three services, by gRPC or in its process."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,13 @@ from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import InvalidInput, ReplicaConfig
 from model_runtime.devices import choose_runtime
 from slotstream_protos.internal import cache_pb2
-from slotstream_protos.transport import CallFailed, RunningService, listen
+from slotstream_protos.transport import (
+    IN_PROCESS,
+    CallFailed,
+    RunningService,
+    listen,
+    listen_in_process,
+)
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +67,9 @@ async def serve(
 ) -> RunningService:
     """Serves the core's methods as the calls in `proto`. Stopping the service unwinds `stack`."""
     dispatcher = Dispatcher(core, broken)
+    if host == IN_PROCESS:
+        address = stack.enter_context(listen_in_process(dispatcher))
+        return RunningService(address, broken, stack.pop_all().aclose)
     (service,) = proto.DESCRIPTOR.services_by_name.values()
     handlers = {method.name: _grpc_handler(dispatcher, method) for method in service.methods}
     generic = grpc.method_handlers_generic_handler(service.full_name, handlers)

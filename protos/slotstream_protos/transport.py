@@ -1,13 +1,17 @@
-"""Internal: servers and channels for calls between the services, closed by a shared token."""
+"""Internal: links between the services. They use gRPC and a shared token, or direct calls."""
 
 import asyncio
 import contextlib
 import hmac
+import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
+
+# The host of services that open no port. Only their own event loop can call them.
+IN_PROCESS = "inproc"
 
 _TOKEN_HEADER = "slotstream-token"
 _OPTIONS = [
@@ -38,9 +42,64 @@ class CallFailed(Exception):
         self.details = details
 
 
-class GrpcLink:
-    """Calls the methods of one service by name. Every failure is a CallFailed."""
+class CallHandler(Protocol):
+    """The calls of one service, by their names in its .proto. Every failure is a CallFailed."""
 
+    async def call(self, method: str, request: Any) -> Any: ...
+
+    def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
+        """Yields the responses. Closing it cancels the call."""
+
+
+class Link(CallHandler, Protocol):
+    """A caller's connection to one service."""
+
+    async def aclose(self) -> None: ...
+
+
+def connect(stub: Callable[[grpc.aio.Channel], Any], address: str, token: str) -> Link:
+    direct = address.startswith(f"{IN_PROCESS}:")
+    return DirectLink(address) if direct else GrpcLink(stub, address, token)
+
+
+_in_process: dict[str, CallHandler] = {}  # by address
+
+
+@contextlib.contextmanager
+def listen_in_process(handler: CallHandler) -> Iterator[str]:
+    """Yields an address at which direct links find the handler."""
+    address = f"{IN_PROCESS}:{secrets.token_hex(8)}"
+    _in_process[address] = handler
+    try:
+        yield address
+    finally:
+        del _in_process[address]
+
+
+class DirectLink:
+    """Hands messages to a service of this process, without serialising them."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+
+    async def call(self, method: str, request: Any) -> Any:
+        return await self._handler().call(method, request)
+
+    async def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
+        async with contextlib.aclosing(self._handler().stream(method, request)) as responses:
+            async for response in responses:
+                yield response
+
+    async def aclose(self) -> None:
+        pass
+
+    def _handler(self) -> CallHandler:
+        if (handler := _in_process.get(self._address)) is None:
+            raise CallFailed(grpc.StatusCode.UNAVAILABLE, "the service has stopped")
+        return handler
+
+
+class GrpcLink:
     def __init__(self, stub: Callable[[grpc.aio.Channel], Any], address: str, token: str) -> None:
         self._channel = open_channel(address)
         self._stub = stub(self._channel)
@@ -51,7 +110,6 @@ class GrpcLink:
             return await getattr(self._stub, method)(request, metadata=self._metadata)
 
     async def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
-        """Yields the responses. Closing it cancels the call."""
         with _as_call_failed():
             call = getattr(self._stub, method)(request, metadata=self._metadata)
             try:
@@ -62,10 +120,6 @@ class GrpcLink:
 
     async def aclose(self) -> None:
         await self._channel.close()
-
-
-def connect(stub: Callable[[grpc.aio.Channel], Any], address: str, token: str) -> GrpcLink:
-    return GrpcLink(stub, address, token)
 
 
 @contextlib.contextmanager
