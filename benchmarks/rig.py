@@ -37,7 +37,7 @@ class Rig:
         self.checkpoint = open_checkpoint(str(source))
         self.spec = self.checkpoint.spec
         self.runtime = choose_runtime(self.config)
-        layout = KVCacheLayout.of(self.spec, self.runtime.cache_dtype, slots, self_slots)
+        layout = KVCacheLayout.of(self.spec, self.runtime, slots, self_slots)
         self.kv_cache = KVCache.allocate(layout, self.runtime.device)
         self.cross_lengths = [self.spec.max_source_positions] * slots
         self.encoder = load_encoder(self.config, self.checkpoint, self.runtime, self.kv_cache)

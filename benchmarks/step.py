@@ -2,6 +2,8 @@
 
 import statistics
 
+import torch
+
 from benchmarks.random_models import start_prompt
 from benchmarks.results import Findings, Table, target
 from benchmarks.rig import Rig
@@ -10,16 +12,23 @@ from benchmarks.task import BASE, STREAMS
 from cache_daemon.kv_cache import KVCache, KVCacheLayout
 from decoder_svc.jobs import JobState
 from decoder_svc.runner import ModelRunner, start_runner
+from model_runtime.kernels.plain import to_cache
 
 _REPEATS = 100
 _POOL = 64
 _SHORT_PROMPT, _LONG_PROMPT = 4, 200
 
 
+def _fill_windows(kv_cache: KVCache) -> None:
+    cross_kv = kv_cache.cross_kv
+    head = torch.randn(cross_kv.shape[4], kv_cache.self_kv.shape[5])
+    cross_kv.copy_(to_cache(head, cross_kv.dtype))
+
+
 def _runner_with_pool(rig: Rig, slots: int) -> ModelRunner:
-    layout = KVCacheLayout.of(rig.spec, rig.runtime.cache_dtype, slots, slots)
+    layout = KVCacheLayout.of(rig.spec, rig.runtime, slots, slots)
     kv_cache = KVCache.allocate(layout, rig.runtime.device)
-    kv_cache.cross_kv.normal_()
+    _fill_windows(kv_cache)
     return start_runner(rig.model, kv_cache, rig.runtime, compile=True)
 
 
@@ -61,7 +70,7 @@ def _by_rows(rig: Rig) -> Findings:
 
 def measure() -> Findings:
     rig = Rig(BASE, slots=_POOL, self_slots=_POOL, precision="auto", compile=True)
-    rig.kv_cache.cross_kv.normal_()
+    _fill_windows(rig.kv_cache)
     findings = _by_rows(rig)
 
     pairs = [[_seconds_per_token(rig, n) for n in (_SHORT_PROMPT, _LONG_PROMPT)] for _ in range(5)]

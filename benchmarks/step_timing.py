@@ -45,8 +45,10 @@ def step_bytes(rig: Rig, rows: int) -> int:
     layer = stack.hidden_size * (6 * stack.hidden_size + 2 * stack.intermediate_size)
     weights = stack.num_layers * layer + spec.vocab_size * stack.hidden_size
     weight_size = 1 if rig.runtime.precision == "int8" else rig.runtime.dtype.itemsize
-    cached = 2 * stack.num_layers * stack.hidden_size * (spec.max_source_positions + POSITION)
-    return weights * weight_size + rows * cached * rig.runtime.cache_dtype.itemsize
+    cached = (
+        rig.kv_cache.cross_kv[:, :, 0].nbytes + rig.kv_cache.self_kv[:, :, 0, :, :POSITION].nbytes
+    )
+    return weights * weight_size + rows * cached
 
 
 def read_bandwidth(runtime: Runtime) -> float:

@@ -25,6 +25,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from model_runtime.config import ModelSpec, StartupError
+from model_runtime.devices import Runtime
+from model_runtime.kernels.plain import SCALE_BYTES, from_cache
 
 if TYPE_CHECKING:
     from transformers import EncoderDecoderCache
@@ -41,20 +43,26 @@ class KVCacheLayout:
     # Both are (layers, keys and values, slots, heads, positions, head_dim).
     cross_shape: tuple[int, ...]
     self_shape: tuple[int, ...]
-    dtype: torch.dtype
+    cross_dtype: torch.dtype
+    self_dtype: torch.dtype
 
     @classmethod
-    def of(cls, spec: ModelSpec, dtype: torch.dtype, cross_slots: int, self_slots: int) -> Self:
-        layers, heads, head_dim = (
-            spec.decoder.num_layers,
-            spec.decoder.num_heads,
-            spec.decoder.head_dim,
-        )
+    def of(cls, spec: ModelSpec, runtime: Runtime, cross_slots: int, self_slots: int) -> Self:
+        def shape(slots: int, positions: int, dtype: torch.dtype) -> tuple[int, ...]:
+            decoder = spec.decoder
+            width = decoder.head_dim + (SCALE_BYTES if dtype == torch.int8 else 0)
+            return decoder.num_layers, 2, slots + SCRATCH_SLOTS, decoder.num_heads, positions, width
+
         return cls(
-            (layers, 2, cross_slots + SCRATCH_SLOTS, heads, spec.max_source_positions, head_dim),
-            (layers, 2, self_slots + SCRATCH_SLOTS, heads, spec.max_target_positions, head_dim),
-            dtype,
+            shape(cross_slots, spec.max_source_positions, runtime.cross_dtype),
+            shape(self_slots, spec.max_target_positions, runtime.cache_dtype),
+            runtime.cross_dtype,
+            runtime.cache_dtype,
         )
+
+    @property
+    def tensors(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        return [(self.cross_shape, self.cross_dtype), (self.self_shape, self.self_dtype)]
 
     @property
     def cross_slots(self) -> int:
@@ -66,18 +74,19 @@ class KVCacheLayout:
 
     @property
     def cross_bytes(self) -> int:
-        return self.bytes_of(self.cross_shape) // self.cross_shape[2]
+        return _bytes_of(self.cross_shape, self.cross_dtype) // self.cross_shape[2]
 
     @property
     def self_bytes(self) -> int:
-        return self.bytes_of(self.self_shape) // self.self_shape[2]
+        return _bytes_of(self.self_shape, self.self_dtype) // self.self_shape[2]
 
     @property
     def total_bytes(self) -> int:
-        return self.bytes_of(self.cross_shape) + self.bytes_of(self.self_shape)
+        return sum(_bytes_of(*tensor) for tensor in self.tensors)
 
-    def bytes_of(self, shape: tuple[int, ...]) -> int:
-        return math.prod(shape) * self.dtype.itemsize
+
+def _bytes_of(shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    return math.prod(shape) * dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -88,8 +97,8 @@ class KVCache:
     @classmethod
     def allocate(cls, layout: KVCacheLayout, device: torch.device) -> Self:
         return cls(
-            torch.zeros(layout.cross_shape, dtype=layout.dtype, device=device),
-            torch.zeros(layout.self_shape, dtype=layout.dtype, device=device),
+            torch.zeros(layout.cross_shape, dtype=layout.cross_dtype, device=device),
+            torch.zeros(layout.self_shape, dtype=layout.self_dtype, device=device),
         )
 
     @property
@@ -101,7 +110,10 @@ class KVCache:
         return self.self_kv.shape[2] - SCRATCH_SLOTS
 
     def as_cache(self, cross_slots: slice, self_slots: slice, length: int) -> "EncoderDecoderCache":
-        """These slots as transformers' static cache, with `length` tokens in it. No copy."""
+        """Returns these slots as transformers' static cache, with `length` tokens in it.
+
+        Nothing is copied, except that int8 cross slots become floats.
+        """
         from transformers import Cache, EncoderDecoderCache, StaticLayer  # Seconds to import.
 
         def wrap(tensor: Tensor, filled: int) -> Cache:
@@ -112,9 +124,9 @@ class KVCache:
                 layer.cumulative_length += filled
             return Cache(layers=list(layers))
 
+        cross = from_cache(self.cross_kv[:, :, cross_slots], self.self_kv.dtype)
         return EncoderDecoderCache(
-            wrap(self.self_kv[:, :, self_slots], length),
-            wrap(self.cross_kv[:, :, cross_slots], self.cross_kv.shape[4]),
+            wrap(self.self_kv[:, :, self_slots], length), wrap(cross, cross.shape[4])
         )
 
     def leave_mark(self, owner: str, epoch: str) -> None:
@@ -152,9 +164,9 @@ class SharedKVCache:
             if device.type == "cuda":
                 self.kv_cache = KVCache.allocate(layout, device)
             else:
-                for shape in (layout.cross_shape, layout.self_shape):
-                    path = self._create_file(layout.bytes_of(shape))
-                    self._openers.append(partial(_map_file, path, shape, layout.dtype))
+                for shape, dtype in layout.tensors:
+                    path = self._create_file(_bytes_of(shape, dtype))
+                    self._openers.append(partial(_map_file, path, shape, dtype))
                 self.kv_cache = KVCache(*(open_tensor().zero_() for open_tensor in self._openers))
         except (OSError, torch.OutOfMemoryError) as error:
             self.close()

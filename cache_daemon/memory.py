@@ -47,9 +47,7 @@ def plan_memory(config: ReplicaConfig, spec: ModelSpec, runtime: Runtime, free: 
 
     def plan(cross_slots: int) -> MemoryPlan:
         self_slots = config.self_slots or max(_SELVES_PER_CROSS * cross_slots, _FEWEST_SELVES)
-        return MemoryPlan(
-            KVCacheLayout.of(spec, runtime.cache_dtype, cross_slots, self_slots), free, reserved
-        )
+        return MemoryPlan(KVCacheLayout.of(spec, runtime, cross_slots, self_slots), free, reserved)
 
     counts = [config.slots] if config.slots else range(_MOST_USEFUL[runtime.device.type], 0, -1)
     for count in counts:

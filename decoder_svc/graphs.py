@@ -10,7 +10,7 @@ from torch import Tensor
 
 from decoder_svc.rows import BEST, OUTPUT_WIDTH, Row, SamplerOutput, plain_row, write_rows
 from decoder_svc.step import StepState, step
-from model_runtime.kernels.avx2 import cache_folder
+from model_runtime.kernels.native import cache_folder
 
 Step = Callable[[StepState, Tensor], Tensor]
 

@@ -23,8 +23,8 @@ from decoder_svc.scheduler import ScheduledBatch
 from decoder_svc.step import StepState, extend, fork, step
 from model_runtime.config import PROMPT_ROWS
 from model_runtime.devices import Runtime
-from model_runtime.kernels.avx2 import compiler
 from model_runtime.kernels.backends import REFERENCE, Backend
+from model_runtime.kernels.native import compiler
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ from decoder_svc.graphs import GraphRunner
 from decoder_svc.rows import SamplerOutput, plain_row
 from decoder_svc.step import StepState
 from model_runtime.kernels.backends import REFERENCE, Backend
+from model_runtime.kernels.plain import to_cache
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # Fused kernels round less often than separate ones, and the difference grows with the layers.
@@ -52,9 +53,11 @@ def check_steps(ours: GraphRunner, eager: GraphRunner, state: StepState, counts:
     """
     kv_cache, spec = state.kv_cache, state.model.spec
     tolerance = _STEP_TOLERANCE_FACTOR * _TOLERANCE[state.model.runtime.dtype]
-    _fill(kv_cache.cross_kv[:, :, kv_cache.scratch_cross :])
+    _fill(kv_cache.cross_kv[:, :, kv_cache.scratch_cross :], spec.decoder.head_dim)
     for count in counts:
-        _fill(kv_cache.self_kv[:, :, kv_cache.scratch_self :, :, : _LENGTH + 1])
+        _fill(
+            kv_cache.self_kv[:, :, kv_cache.scratch_self :, :, : _LENGTH + 1], spec.decoder.head_dim
+        )
         rows = []
         for i in range(count):
             # Rows that meet in one place must be equal. Position 0 is the spare rows'.
@@ -73,13 +76,13 @@ def check_steps(ours: GraphRunner, eager: GraphRunner, state: StepState, counts:
             raise SelfTestError(f"with {count} rows it differs from the eager step by {error:.3g}")
 
 
-def _fill(slots: torch.Tensor) -> None:
+def _fill(slots: torch.Tensor, head_dim: int) -> None:
     """Gives each slot a slope along its positions. Attention would average plain noise away."""
     random = torch.Generator().manual_seed(0)
-    ends = torch.randn((2, *slots.shape[:4], 1, slots.shape[5]), generator=random) / 2
+    ends = torch.randn((2, *slots.shape[:4], 1, head_dim), generator=random) / 2
     along = torch.linspace(0, 1, slots.shape[4], device=slots.device)[:, None]
     for layer, first, last in zip(slots, *ends.to(slots.device), strict=True):
-        layer.copy_(first.lerp(last, along))
+        layer.copy_(to_cache(first.lerp(last, along), layer.dtype))
 
 
 def _difference(ours: SamplerOutput, theirs: SamplerOutput) -> float:

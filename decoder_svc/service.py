@@ -99,6 +99,7 @@ class DecoderService:
             current_seconds=engine.activity.current_seconds,
             mode=runner.mode,
             attention=runner.state.backend.attention,
+            kernels=runner.state.backend.name,
             warnings=runner.warnings,
             pid=os.getpid(),
         )

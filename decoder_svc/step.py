@@ -18,6 +18,7 @@ from decoder_svc.rows import BEST, INTEGER_FIELDS, PrefillChunk, Row
 from decoder_svc.sampling.logits_processors import LogitsProcessorState, process_logits
 from decoder_svc.sampling.sampler import best_tokens, choose
 from model_runtime.kernels.backends import Backend
+from model_runtime.kernels.plain import from_cache
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def extend(
         return attend(queries, slot, visible)
 
     def attend_cross(layer: int, queries: Tensor) -> Tensor:
-        slot = kv_cache.cross_kv[layer, :, cross_slot, :, :cross_length]
+        slot = from_cache(kv_cache.cross_kv[layer, :, cross_slot, :, :cross_length], queries.dtype)
         if watch:
             watch(layer, queries.transpose(0, 1), slot[0])
         return attend(queries, slot, None)

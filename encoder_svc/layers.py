@@ -82,6 +82,7 @@ class EncoderLayer:
 class CrossProjection:
     """The encoder's last norm, and each decoder layer's keys and values of its output."""
 
+    backend: Backend
     norm: LayerNorm
     layers: Sequence[Linear]
 
@@ -89,7 +90,12 @@ class CrossProjection:
         """Fills the first positions of a slot from each window of [windows, positions, hidden]."""
         windows, positions, _ = x.shape
         rows = self.norm(x).flatten(0, 1)
-        for project, layer in zip(self.layers, kv_cache.cross_kv, strict=True):
+        cross_kv = kv_cache.cross_kv
+        for i, (project, layer) in enumerate(zip(self.layers, cross_kv, strict=True)):
             projected = project(rows).view(windows, positions, 2, layer.shape[2], -1)
             for slot, keys_values in zip(slots, projected, strict=True):
-                layer[:, slot, :, :positions] = keys_values.permute(1, 2, 0, 3)
+                if cross_kv.dtype == torch.int8:  # The backend quantises as it stores.
+                    where = torch.full((positions,), slot), torch.arange(positions)
+                    self.backend.store(keys_values[:, 0], keys_values[:, 1], cross_kv, i, *where)
+                else:
+                    layer[:, slot, :, :positions] = keys_values.permute(1, 2, 0, 3)

@@ -103,6 +103,7 @@ class VisionSpec(ModelSpec):
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 PrecisionChoice = Literal["auto", "float32", "float16", "bfloat16", "int8"]
+KernelsChoice = Literal["auto", "amx", "avx512_vnni", "avx_vnni", "avx2", "neon", "torch"]
 
 # For the processes that host the services; read when torch is imported.
 PROCESS_ENVIRONMENT = {
@@ -123,6 +124,7 @@ class ReplicaConfig:
     source: str  # a hub name or a folder
     device: DeviceChoice = "auto"
     precision: PrecisionChoice = "auto"
+    kernels: KernelsChoice = "auto"  # on a CPU
     # Cross and self slots. None: sized from free memory.
     slots: int | None = None
     self_slots: int | None = None

@@ -5,15 +5,36 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from model_runtime.config import ReplicaConfig, StartupError
+from model_runtime.config import KernelsChoice, ReplicaConfig, StartupError
 
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_AVX2 = ("avx2", "fma3", "f16c")
+_AVX512_VNNI = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl", "avx512_vnni")
+# What each backend of our own kernels needs of the processor, fastest first.
+CPU_FEATURES = {
+    "amx": (*_AVX512_VNNI, "amx_tile", "amx_int8"),
+    "avx512_vnni": _AVX512_VNNI,
+    "avx_vnni": (*_AVX2, "avx_vnni"),
+    "avx2": _AVX2,
+    "neon": ("neon", "dot"),
+}
 
 
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
     precision: str  # never "auto"
+    kernels: KernelsChoice = "auto"
+
+    @property
+    def backends(self) -> list[str]:
+        """The names of the kernel backends to try, in order."""
+        if self.device.type != "cpu":
+            return ["triton"] if self.is_cuda else []
+        if self.dtype != torch.float32:
+            return ["torch"]
+        names = [*cpu_backends(), "torch"]
+        return names if self.kernels == "auto" else names[names.index(self.kernels) :]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -23,6 +44,11 @@ class Runtime:
     @property
     def cache_dtype(self) -> torch.dtype:
         return _FLOATS.get(self.precision, torch.float16)
+
+    @property
+    def cross_dtype(self) -> torch.dtype:
+        """Of the cross slots, which are most of what a step of several rows reads."""
+        return torch.int8 if self.precision == "int8" else self.cache_dtype
 
     @property
     def is_cuda(self) -> bool:
@@ -41,8 +67,14 @@ def cuda_device_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def cpu_backends() -> list[str]:
+    """Returns the names of our own kernels that this processor can run, fastest first."""
+    has = torch.cpu.get_capabilities()
+    return [name for name, features in CPU_FEATURES.items() if all(map(has.get, features))]
+
+
 def has_avx2() -> bool:
-    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return "avx2" in cpu_backends()
 
 
 def choose_runtime(config: ReplicaConfig) -> Runtime:
@@ -54,10 +86,15 @@ def choose_runtime(config: ReplicaConfig) -> Runtime:
     if config.device == "cuda":
         cause = "no CUDA device is visible" if torch.version.cuda else "this torch has no CUDA"
         raise StartupError(f"--device cuda: {cause} (torch {torch.__version__})")
-    if config.precision == "int8" and not has_avx2():
-        raise StartupError("--precision int8 needs an x86 CPU with AVX2; use float32")
-    tuned = "int8" if has_avx2() else "float32"
-    return Runtime(torch.device("cpu"), tuned if config.precision == "auto" else config.precision)
+    native = cpu_backends()
+    if config.kernels not in (usable := ["auto", *native, "torch"]):
+        choices = ", ".join(usable)
+        raise StartupError(f"--kernels {config.kernels}: this processor can run only {choices}")
+    if config.precision == "int8" and not native:
+        raise StartupError("--precision int8 needs AVX2 or Arm's dot product; use float32")
+    tuned = "int8" if native else "float32"
+    chosen = tuned if config.precision == "auto" else config.precision
+    return Runtime(torch.device("cpu"), chosen, config.kernels)
 
 
 def use_threads(config: ReplicaConfig) -> None:

@@ -23,7 +23,13 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from model_runtime.config import DeviceChoice, PrecisionChoice, ReplicaConfig, StartupError
+from model_runtime.config import (
+    DeviceChoice,
+    KernelsChoice,
+    PrecisionChoice,
+    ReplicaConfig,
+    StartupError,
+)
 
 
 def _as_list(value: object) -> object:
@@ -112,6 +118,9 @@ class Settings(BaseSettings):
     )
     precision: _Precision = Field(
         "auto", description="auto is the fastest that keeps accuracy; float32 is exact."
+    )
+    kernels: Annotated[KernelsChoice, BeforeValidator(_lower)] = Field(
+        "auto", description="The CPU kernels. auto is the fastest that the processor can run."
     )
     slots: _Count = Field(
         None, description="Windows that a replica holds at once. Default: from free memory."
@@ -213,6 +222,7 @@ class Settings(BaseSettings):
             source=model.source,
             device=self.device,
             precision=model.precision or self.precision,
+            kernels=self.kernels,
             slots=model.slots or self.slots,
             self_slots=model.self_slots or self.self_slots,
             compile=self.compile,

@@ -23,5 +23,6 @@ def load_encoder(
     config: ReplicaConfig, checkpoint: Checkpoint, runtime: Runtime, kv_cache: KVCache
 ) -> EncoderModel:
     spec = checkpoint.spec
-    weights = Weights(checkpoint.folder, runtime, choose_backend(runtime, spec.encoder.head_dim))
+    backend = choose_backend(runtime, spec.encoder.head_dim).for_encoder()
+    weights = Weights(checkpoint.folder, runtime, backend)
     return _ENCODERS[spec.family](config, spec, weights, kv_cache)

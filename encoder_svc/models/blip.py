@@ -35,6 +35,7 @@ class BlipEncoder:
             for i in range(spec.decoder.num_layers)
         )
         self._cross = CrossProjection(
+            weights.backend,
             weights.norm("vision_model.post_layernorm", spec.encoder.layer_norm_eps),
             [weights.linear(f"{name}.key", f"{name}.value") for name in crosses],
         )

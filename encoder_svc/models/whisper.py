@@ -69,6 +69,7 @@ class WhisperEncoder:
         self._layers = [_layer(spec, weights, i) for i in range(spec.encoder.num_layers)]
         crosses = (f"model.decoder.layers.{i}.encoder_attn" for i in range(spec.decoder.num_layers))
         self._cross = CrossProjection(
+            weights.backend,
             weights.norm("model.encoder.layer_norm", spec.encoder.layer_norm_eps),
             [weights.linear(f"{name}.k_proj", f"{name}.v_proj") for name in crosses],
         )

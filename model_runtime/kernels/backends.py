@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
-import torch
 from torch import Tensor
 
-from model_runtime.devices import Runtime, has_avx2
-from model_runtime.kernels import avx2, plain
-from model_runtime.layers import Linear
+from model_runtime.devices import CPU_FEATURES, Runtime, has_avx2
+from model_runtime.kernels import native, plain
+from model_runtime.kernels.selftest import KernelError, check_backend
+from model_runtime.layers import FloatLinear, Linear
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,11 @@ class Backend:
     # reaches its result, NaNs included. `split`: the slots are long, and worth dividing up.
     attend: Callable[[Tensor, Tensor, int, Tensor, Tensor, bool], Tensor]
     warnings: tuple[str, ...] = ()  # why a faster backend is not in use
+    # Replaces `int8_linear` in encoders, whose layers always have many rows.
+    encoder_linear: Callable[[Tensor, Tensor], Linear] | None = None
+
+    def for_encoder(self) -> "Backend":
+        return replace(self, int8_linear=self.encoder_linear or self.int8_linear)
 
 
 REFERENCE = Backend(
@@ -51,37 +57,54 @@ def _triton(runtime: Runtime, head_dim: int) -> Backend:
     return replace(REFERENCE, name="triton", attention="triton", store=store, attend=attend)
 
 
-def _avx2(runtime: Runtime, head_dim: int) -> Backend:
-    avx2.load()
-    backend = replace(_TORCH, name="avx2", int8_linear=avx2.Avx2Linear)
-    if head_dim != avx2.HEAD_DIM:
-        return backend
-    if runtime.precision == "int8":  # Its sums are integers, so it is not for the exact path.
-        backend = replace(backend, window_attention=avx2.window_attention)
-    ops = torch.ops.slotstream_cpu
-    return replace(backend, attention="native", store=ops.store.default, attend=ops.attend.default)
+def _torch(runtime: Runtime, head_dim: int) -> Backend:
+    if has_avx2():
+        return _TORCH
+    # oneDNN's int8 product is for x86.
+    return replace(_TORCH, int8_linear=partial(FloatLinear, runtime=runtime))
 
 
-# By name, fastest first: whether it suits a runtime, and how to load it for one size of head.
-BACKENDS: dict[str, tuple[Callable[[Runtime], bool], Callable[[Runtime, int], Backend]]] = {
-    "triton": (lambda runtime: runtime.is_cuda, _triton),
-    "avx2": (lambda runtime: runtime.dtype == torch.float32 and _is_avx2(runtime), _avx2),
-    "torch": (lambda runtime: runtime.device.type == "cpu", lambda *_: _TORCH),
+def _native(isa: str, runtime: Runtime, head_dim: int) -> Backend:
+    ops = native.load(isa)
+    backend = replace(_TORCH, name=isa, int8_linear=partial(native.NativeLinear, isa))
+    # Its products are in integers, so it is not for the exact path.
+    if head_dim == native.WINDOW_HEAD_DIM and runtime.precision == "int8":
+        backend = replace(backend, window_attention=partial(native.window_attention, isa))
+    if head_dim in native.SLOT_HEAD_DIMS:
+        store, attend = ops.store.default, ops.attend.default
+        backend = replace(backend, attention="native", store=store, attend=attend)
+    return backend
+
+
+def _amx(runtime: Runtime, head_dim: int) -> Backend:
+    backend = _native("avx512_vnni", runtime, head_dim)
+    return replace(backend, name="amx", encoder_linear=partial(native.AmxLinear, backend.name))
+
+
+# How to load each for a runtime and one size of head. `Runtime.backends` says which may run.
+BACKENDS: dict[str, Callable[[Runtime, int], Backend]] = {
+    "triton": _triton,
+    "amx": _amx,
+    "avx512_vnni": partial(_native, "avx512_vnni"),
+    "avx_vnni": partial(_native, "avx_vnni"),
+    "avx2": partial(_native, "avx2"),
+    "neon": partial(_native, "neon"),
+    "torch": _torch,
 }
 
 
 def choose_backend(runtime: Runtime, head_dim: int) -> Backend:
-    """Returns the first backend that suits the runtime and loads, or else the reference."""
+    """Returns the runtime's first backend that loads and is right, or else the reference."""
     warnings: list[str] = []
-    for name, (suits, load) in BACKENDS.items():
+    for name in runtime.backends:
         try:
-            if suits(runtime):
-                return replace(load(runtime, head_dim), warnings=tuple(warnings))
-        except (ImportError, OSError) as error:
+            backend = BACKENDS[name](runtime, head_dim)
+            if name in CPU_FEATURES:  # Triton is checked on the model's own shapes, by the runner.
+                check_backend(backend, head_dim)
+        except (ImportError, OSError, RuntimeError, KernelError) as error:
             warnings.append(f"the {name} kernels are off, so slower ones run: {error}")
             log.warning("SLOW PATH: %s", warnings[-1])
+        else:
+            log.info("Using the %s kernels", name)
+            return replace(backend, warnings=tuple(warnings))
     return replace(REFERENCE, warnings=tuple(warnings))
-
-
-def _is_avx2(runtime: Runtime) -> bool:
-    return runtime.device.type == "cpu" and has_avx2()

@@ -29,6 +29,7 @@ _METAVARS = {
     "models": "[NAME=]ID_OR_FOLDER",
     "device": "auto|cpu|cuda",
     "precision": "auto|float32|float16|bfloat16|int8",
+    "kernels": "auto|amx|avx512_vnni|avx_vnni|avx2|neon|torch",
     "max_upload_bytes": "SIZE",
     "tls_cert": "FILE",
     "tls_key": "FILE",

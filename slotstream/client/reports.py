@@ -109,6 +109,7 @@ class DecoderStats:
     attention: str
     warnings: list[str]
     pid: int
+    kernels: str = ""
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ class HostGuard(TorchFunctionMode):
 @pytest.fixture(scope="module")
 def state(toy):
     model = load_decoder(toy.checkpoint, Runtime(META, "float16"))
-    kv_cache = KVCache.allocate(KVCacheLayout.of(toy.spec, torch.float16, 4, 8), META)
+    kv_cache = KVCache.allocate(KVCacheLayout.of(toy.spec, Runtime(META, "float16"), 4, 8), META)
     return step_module.StepState(
         model, kv_cache, LogitsProcessorState.create(toy.spec, 9, META), triton_backend()
     )

@@ -5,7 +5,7 @@ import torch
 from decoder_svc.alignment import _cheapest_path
 from decoder_svc.sampling.sampler import best_tokens
 from model_runtime.config import CANDIDATES
-from model_runtime.devices import Runtime, has_avx2
+from model_runtime.devices import Runtime
 from model_runtime.kernels.backends import REFERENCE, choose_backend
 from tests.support.attention import assert_attends_by_slot
 
@@ -13,10 +13,8 @@ CPU = Runtime(torch.device("cpu"), "float32")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize(("name", "head_dim"), [("reference", 64), ("native", 64), ("sdpa", 96)])
+@pytest.mark.parametrize(("name", "head_dim"), [("reference", 64), ("sdpa", 80)])
 def test_attention_by_slot(name, head_dim, dtype):
-    if name == "native" and not has_avx2():
-        pytest.skip("needs AVX2")
     attention = REFERENCE if name == "reference" else choose_backend(CPU, head_dim)
     assert attention.attention == name
     sizes = {"rows": 5, "heads": 3, "length": 77, "head_dim": head_dim}

@@ -31,10 +31,10 @@ def test_a_sound_step_passes_and_no_leased_slot_is_touched(state):
     kv_cache = state.kv_cache
     leased = kv_cache.self_kv[:, :, :24], kv_cache.cross_kv[:, :, :4]
     for slots in leased:
-        slots.fill_(torch.nan)
+        slots.view(torch.int8).fill_(-1)  # NaN in every float format, and as an int8 slot's scale.
     for count in (1, 3, 40):
         check(step, state, count)
-    assert all(slots.isnan().all() for slots in leased)
+    assert all((slots.view(torch.int8) == -1).all() for slots in leased)
 
 
 @pytest.mark.parametrize("count", [1, 3])

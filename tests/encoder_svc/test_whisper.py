@@ -9,11 +9,11 @@ from benchmarks.random_models import start_prompt
 from benchmarks.rig import Rig
 from encoder_svc.layers import EncoderInput
 from model_runtime.checkpoint import open_checkpoint
-from model_runtime.devices import has_avx2
-from model_runtime.kernels import avx2
+from model_runtime.devices import cpu_backends
+from model_runtime.kernels import native
 from tests.support import media
 
-pytestmark = pytest.mark.skipif(not has_avx2(), reason="the tuned path needs AVX2")
+pytestmark = pytest.mark.skipif(not cpu_backends(), reason="the tuned path needs our kernels")
 
 TINY = "openai/whisper-tiny"
 
@@ -24,14 +24,14 @@ def tuned():
 
 
 def transcribe(rig, clip, full=False):
-    rig.kv_cache.cross_kv[:, :, 0] = torch.nan
+    rig.kv_cache.cross_kv[:, :, 0] = -1  # These bytes are a scale of NaN.
     rig.encode(clip.tobytes(), 0, full)
     (tokens,) = rig.run(rig.job(rig.lease(0, [0]), start_prompt(rig.spec)))
     return rig.checkpoint.tokenizer.decode(tokens).strip()
 
 
 def test_the_tuned_path_hears_the_same_with_the_cached_tail_and_without(tuned):
-    assert (tuned.runtime.precision, tuned.kv_cache.cross_kv.dtype) == ("int8", torch.float16)
+    assert (tuned.runtime.precision, tuned.kv_cache.cross_kv.dtype) == ("int8", torch.int8)
     clip = media.clip_a()
     assert transcribe(tuned, clip) == transcribe(tuned, clip, full=True) == media.TEXT_A
 
@@ -82,7 +82,7 @@ def test_without_a_compiler_the_same_step_runs_uncompiled_and_the_log_says_so(
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(avx2, "load", avx2.load.__wrapped__)
+    monkeypatch.setattr(native, "load", native.load.__wrapped__)
     with caplog.at_level(logging.WARNING):
         rig = Rig(TINY, precision="auto", compile=True)
     assert (rig.runner.mode, rig.runner.state.backend.attention) == ("eager", "sdpa")

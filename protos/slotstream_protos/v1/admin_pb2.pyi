@@ -508,6 +508,7 @@ class DecoderStats(google.protobuf.message.Message):
     ATTENTION_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
+    KERNELS_FIELD_NUMBER: builtins.int
     steps: builtins.int
     rows: builtins.int
     """Rows in all steps together: rows / steps is the mean batch size."""
@@ -525,6 +526,10 @@ class DecoderStats(google.protobuf.message.Message):
     attention: builtins.str
     """"triton", "native", "sdpa" or "reference"."""
     pid: builtins.int
+    kernels: builtins.str
+    """The kernel backend: "triton", "amx", "avx512_vnni", "avx_vnni", "avx2", "neon", "torch" or
+    "reference".
+    """
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Why a slower path than the intended one is in use."""
@@ -543,7 +548,8 @@ class DecoderStats(google.protobuf.message.Message):
         attention: builtins.str = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         pid: builtins.int = ...,
+        kernels: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attention", b"attention", "busy_seconds", b"busy_seconds", "current_seconds", b"current_seconds", "mode", b"mode", "pid", b"pid", "positions", b"positions", "recompilations", b"recompilations", "reused_positions", b"reused_positions", "rows", b"rows", "steps", b"steps", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attention", b"attention", "busy_seconds", b"busy_seconds", "current_seconds", b"current_seconds", "kernels", b"kernels", "mode", b"mode", "pid", b"pid", "positions", b"positions", "recompilations", b"recompilations", "reused_positions", b"reused_positions", "rows", b"rows", "steps", b"steps", "warnings", b"warnings"]) -> None: ...
 
 global___DecoderStats = DecoderStats
