@@ -12,8 +12,9 @@ from pathlib import Path
 from benchmarks import conditions
 from benchmarks.data import Data
 from benchmarks.machine import Machine
-from benchmarks.results import DEFAULT_FILE, Findings, Record, save_record
+from benchmarks.results import AVX2_FILE, DEFAULT_FILE, Findings, Record, save_record
 from benchmarks.sections import (
+    accuracy,
     captions,
     hour,
     live,
@@ -25,12 +26,16 @@ from benchmarks.sections import (
     start,
     step,
     tail,
+    turbo,
 )
 from benchmarks.tables import markdown, runs_table, targets_table
 
 SECTIONS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (short, long, captions, reuse, step, live, hour, memory, start, soak, tail)
+    for module in (
+        *(short, long, turbo, captions, reuse, step, live, hour, memory, start),
+        *(accuracy, soak, tail),
+    )
 }
 
 
@@ -86,10 +91,19 @@ def parse_arguments() -> argparse.Namespace:
         metavar="FOLDER",
         help="holds speech/, long/, multilingual/ and images/; default: $SLOTSTREAM_EVAL_DATA",
     )
-    add("--results", type=Path, default=DEFAULT_FILE, metavar="FILE", help="the JSON to update")
+    add("--results", type=Path, metavar="FILE", help="the JSON to update")
     add("--limit", type=int, metavar="N", help="only N files of each folder: a quick check")
     add("--tail-clips", type=int, default=Data.tail_clips, metavar="N", help="the size of `tail`")
+    add("--avx2", action="store_true", help="keep every program, the peers too, to AVX2")
+    add("--against", type=Path, metavar="FOLDER", help="another checkout, for `start`")
     arguments = parser.parse_args()
+    arguments.results = arguments.results or (AVX2_FILE if arguments.avx2 else DEFAULT_FILE)
+    if arguments.against and not (arguments.against / "slotstream/__main__.py").is_file():
+        parser.error(f"--against: {arguments.against} is not a checkout of Slotstream")
+    if arguments.avx2:
+        conditions.limit_to_avx2()
+        if conditions.processor_kind() != conditions.AVX2_ONLY:
+            parser.error("--avx2: this processor has no AVX2")
     if unknown := [name for name in arguments.sections if name not in SECTIONS]:
         parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
     if arguments.data is None or not any(arguments.data.glob("*/manifest.jsonl")):
@@ -110,7 +124,10 @@ def main() -> int:
             peer.prepare()
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="slotstream-bench-") as scratch:
-        data = Data(arguments.data.resolve(), Path(scratch), arguments.limit, arguments.tail_clips)
+        other = arguments.against and arguments.against.resolve()
+        data = Data(
+            arguments.data.resolve(), Path(scratch), arguments.limit, arguments.tail_clips, other
+        )
         return 0 if asyncio.run(run_sections(names, data, arguments.results)) else 1
 
 

@@ -27,7 +27,7 @@ class Machine:
     def __init__(self, logs: Path) -> None:
         # How long each section has held the machine, by the name of its task.
         self.seconds: dict[str, int] = {}
-        self._logs = logs
+        self.logs = logs
         self._server: Server | None = None
         self._waiting: list[_Waiter] = []
         self._taken = False
@@ -37,8 +37,9 @@ class Machine:
         async with self._turn(setup, str(setup)):
             if self._server is None:
                 name = str(setup).replace("/", "--").replace(" ", "_")
-                self._server = Server(setup, self._logs / f"{name}.log")
+                self._server = Server(setup, self.logs / f"{name}.log")
                 await self._server.start()
+                await self._server.wait_until_compiled()
             yield self._server
 
     @asynccontextmanager

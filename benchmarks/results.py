@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, TypeAdapter, computed_field
 
 DEFAULT_FILE = Path(__file__).parents[1] / "build/benchmarks/results.json"
+AVX2_FILE = DEFAULT_FILE.with_name("results-avx2.json")
 
 # A reference is run for its accuracy, and its speed is compared with nothing.
 Role = Literal["ours", "peer", "reference"]
@@ -82,6 +83,11 @@ def fastest_peer(runs: Sequence[Run], workload: str) -> Run | None:
 
 def speedup(ours: Run, peers: Sequence[Run]) -> float:
     return ours.throughput / max(peer.throughput for peer in peers)
+
+
+def errors_above(ours: Run, other: Run, points: float) -> Target:
+    name = f"{ours.workload}, WER points above {other.program.removeprefix('Slotstream ')}"
+    return target(name, ours.accuracy - other.accuracy, "at most", points)
 
 
 def read_records(path: Path) -> dict[str, Record]:

@@ -8,7 +8,9 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from benchmarks.conditions import AVX2_LIMITS, is_limited_to_avx2
 from benchmarks.data import Sample
+from benchmarks.peers.install import ROOT
 from benchmarks.task import MAX_CAPTION_TOKENS
 from slotstream import AsyncClient
 from slotstream.cli.load import Reply, read_reply
@@ -40,8 +42,16 @@ class Server:
     client: AsyncClient
     start_seconds: float
 
-    def __init__(self, setup: Setup, log: Path) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        log: Path,
+        checkout: Path = ROOT,
+        variables: dict[str, str] | None = None,
+    ) -> None:
         self.setup = setup
+        self._checkout = checkout
+        self._variables = variables or {}
         self._log = log
         self._process: asyncio.subprocess.Process | None = None
 
@@ -55,7 +65,7 @@ class Server:
         return self._process.pid
 
     async def start(self) -> None:
-        """Returns once the server is warm. Each model is served under its source's name."""
+        """Returns once the server is ready. Each model is served under its source's name."""
         flags = ["--device", "cpu", "--port", "0", "--http-port", "0"]
         for source in self.setup.models:
             flags += ["--model", f"{short_name(source)}={source}"]
@@ -63,6 +73,7 @@ class Server:
         with self._log.open("wb") as log:
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "slotstream", "serve", *flags),
+                cwd=self._checkout,
                 env=self._environment(),
                 stdout=log,
                 stderr=log,
@@ -73,6 +84,16 @@ class Server:
             await asyncio.sleep(0.1)
         self.start_seconds = time.monotonic() - began
         self.client = AsyncClient(ready[1])
+
+    async def wait_until_compiled(self) -> None:
+        """A server answers before its steps are compiled, and compiling would take cores."""
+        while self.setup.compile is not False:
+            decoders = [replica.decoder for replica in (await self.client.stats()).replicas]
+            if warnings := [warning for decoder in decoders for warning in decoder.warnings]:
+                raise RuntimeError(f"the server is on a slow path: {warnings[0]}")
+            if all(decoder.mode == "compiled" for decoder in decoders):
+                return
+            await asyncio.sleep(1)
 
     async def stop(self) -> None:
         if hasattr(self, "client"):
@@ -101,8 +122,9 @@ class Server:
     def _environment(self) -> dict[str, str]:
         # The user's own settings would make these something other than the defaults.
         kept = {name: text for name, text in os.environ.items() if "SLOTSTREAM_" not in name}
-        changes = self.setup.changes().items()
-        return kept | {f"SLOTSTREAM_{name.upper()}": text for name, text in changes}
+        ours = {f"SLOTSTREAM_{name.upper()}": text for name, text in self.setup.changes().items()}
+        ours["PYTHONPATH"] = f"{self._checkout}{os.pathsep}{self._checkout / 'protos'}"
+        return kept | ours | self._variables | (AVX2_LIMITS if is_limited_to_avx2() else {})
 
 
 def short_name(source: str) -> str:

@@ -3,6 +3,7 @@
 TINY = "openai/whisper-tiny"
 BASE = "openai/whisper-base"
 SMALL = "openai/whisper-small"
+TURBO = "openai/whisper-large-v3-turbo"
 BLIP = "Salesforce/blip-image-captioning-large"
 
 STREAMS = 8

@@ -3,11 +3,11 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.peers import install
-from benchmarks.task import BASE, BLIP, STREAMS
+from benchmarks.task import BLIP, STREAMS
 from model_runtime.checkpoint import open_checkpoint
 
 CORES = len(os.sched_getaffinity(0))
@@ -34,39 +34,45 @@ class Peer:
     module: str  # in this package
     # Installs and converts what is missing. Gives the peer's Python and its model's folder.
     prepare: Callable[[], tuple[Path, Path]]
-    layouts: tuple[Layout, ...]  # the first has one worker
+    layouts: tuple[Layout, ...]  # a speech peer's first has one worker
+
+    def unbatched(self) -> "Peer":
+        return replace(self, layouts=tuple(each for each in self.layouts if not each.batched))
 
 
 _WORKERS = [count for count in (1, 2, 4, STREAMS) if count <= CORES]
+_PLAIN = tuple(map(Layout, _WORKERS))
+_BATCHED = tuple(Layout(count, batched=True) for count in _WORKERS)
 
 
-def _ctranslate2() -> tuple[Path, Path]:
-    return install.speech_python(), install.ctranslate2_model(BASE)
+def faster_whisper(source: str) -> Peer:
+    return Peer(
+        "faster-whisper",
+        "with_faster_whisper",
+        lambda: (install.speech_python(), install.ctranslate2_model(source)),
+        _PLAIN + _BATCHED,
+    )
 
 
-FASTER_WHISPER = Peer(
-    "faster-whisper", "with_faster_whisper", _ctranslate2, tuple(map(Layout, _WORKERS))
-)
-FASTER_WHISPER_BATCHED = Peer(
-    "faster-whisper batched",
-    "with_faster_whisper",
-    _ctranslate2,
-    tuple(Layout(count, batched=True) for count in _WORKERS),
-)
-OPENVINO = Peer(
-    "OpenVINO GenAI",
-    "with_openvino",
-    lambda: (install.speech_python(), install.openvino_model(BASE)),
-    tuple(map(Layout, _WORKERS)),
+def openvino_genai(source: str) -> Peer:
+    return Peer(
+        "OpenVINO GenAI",
+        "with_openvino",
+        lambda: (install.speech_python(), install.openvino_model(source)),
+        _PLAIN,
+    )
+
+
+OPENVINO_BLIP = Peer(
+    "OpenVINO",
+    "with_openvino_blip",
+    lambda: (install.vision_python(), install.openvino_blip(BLIP)),
+    _BATCHED,
 )
 TRANSFORMERS = Peer(
     "transformers",
     "with_transformers",
     lambda: (Path(sys.executable), open_checkpoint(BLIP).folder.path),
-    (
-        Layout(1, batched=True),
-        *map(Layout, _WORKERS[1:]),
-        *(Layout(count, batched=True, compiled=True) for count in _WORKERS),
-    ),
+    # Its best on two cores, of one or two workers, with and without compiling.
+    (Layout(_WORKERS[-1], batched=True, compiled=True),),
 )
-SPEECH_PEERS = (FASTER_WHISPER, FASTER_WHISPER_BATCHED, OPENVINO)

@@ -1,4 +1,4 @@
-"""Installs the speech peers and converts Whisper for them, once, under .venv-bench/."""
+"""Installs the peers and converts the models for them, once, under .venv-bench/."""
 
 import os
 import shutil
@@ -14,6 +14,7 @@ CACHE = ROOT / ".venv-bench"
 
 # The peers run where there is no torch: CTranslate2 would import it, and be charged its memory.
 _RUN = ("faster-whisper==1.2.1", "ctranslate2==4.8.5", "openvino-genai==2026.4.1.0", "av<19")
+_RUN_VISION = ("openvino==2026.4.1", "pillow", "tokenizers==0.23.3")
 _CONVERT = (
     "torch==2.13.0",
     "ctranslate2==4.8.5",
@@ -43,6 +44,10 @@ def speech_python() -> Path:
     return _install("run", _RUN) / "python"
 
 
+def vision_python() -> Path:
+    return _install("run-vision", _RUN_VISION) / "python"
+
+
 def ctranslate2_model(source: str) -> Path:
     options = ["--quantization", "int8", "--copy_files", "tokenizer.json"]
     command = ["ct2-transformers-converter", *options, "preprocessor_config.json"]
@@ -52,6 +57,10 @@ def ctranslate2_model(source: str) -> Path:
 def openvino_model(source: str) -> Path:
     options = ["--task", "automatic-speech-recognition-with-past", "--weight-format", "int8"]
     return _convert(source, "openvino", ["optimum-cli", "export", "openvino", *options])
+
+
+def openvino_blip(source: str) -> Path:
+    return _convert(source, "openvino", ["python", "-m", "benchmarks.peers.export_blip"])
 
 
 def _convert(source: str, form: str, command: list[str]) -> Path:
@@ -82,4 +91,4 @@ def _install(name: str, requirements: tuple[str, ...]) -> Path:
 
 
 def _run(*command: str | Path) -> None:
-    subprocess.run(command, check=True, env=peer_environment(), stdout=sys.stderr)
+    subprocess.run(command, check=True, cwd=ROOT, env=peer_environment(), stdout=sys.stderr)

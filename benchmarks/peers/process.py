@@ -46,9 +46,9 @@ class PeerProcess:
 
 @asynccontextmanager
 async def running_peer(
-    peer: Peer, layout: Layout, batch: int, warm_up: Sample
+    peer: Peer, layout: Layout, batch: int, warm_up: Sample | None
 ) -> AsyncIterator[PeerProcess]:
-    """Gives the peer once every worker has answered a request."""
+    """Gives the peer once it has loaded, and every worker has answered `warm_up`."""
     python, model = peer.prepare()
     options = Options(str(model), threads=layout.threads, batch=batch, **asdict(layout))
     process = await asyncio.create_subprocess_exec(
@@ -60,9 +60,13 @@ async def running_peer(
         limit=_LONGEST_ANSWER,
     )
     try:
+        assert process.stdout is not None
+        if not await process.stdout.readline():
+            raise RuntimeError(f"{peer.name} ended before it had loaded {model}")
         running = PeerProcess(peer.name, process)
-        # The first request of each worker is never batched, so every worker gets one.
-        await run_load(running.send, [warm_up] * layout.workers, layout.workers)
+        if warm_up:
+            # The first request of each worker is never batched, so every worker gets one.
+            await run_load(running.send, [warm_up] * layout.workers, layout.workers)
         yield running
     finally:
         with suppress(ProcessLookupError):

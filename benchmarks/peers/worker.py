@@ -65,6 +65,7 @@ def serve(load: Callable[[Options], list[Worker]]) -> None:
 
     for worker in load(options):
         threading.Thread(target=work, args=[worker], daemon=True).start()
+    os.write(answers, b"loaded\n")
     for line in sys.stdin:
         requests.put(Request(**json.loads(line)))
     os._exit(0)

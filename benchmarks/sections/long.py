@@ -1,52 +1,31 @@
-"""Long recordings on whisper-base, one at a time: speed on full windows, and nothing lost."""
+"""Long recordings on whisper-base, one at a time: the speed on full windows."""
 
-from dataclasses import replace
-
-from benchmarks.audio import read_audio
 from benchmarks.data import Data
 from benchmarks.machine import Machine
-from benchmarks.peers.catalogue import FASTER_WHISPER, SPEECH_PEERS
-from benchmarks.results import Findings, Run, Target, speedup, target
-from benchmarks.sections.short import FLOAT32
+from benchmarks.peers.catalogue import Layout, faster_whisper, openvino_genai
+from benchmarks.results import Findings, errors_above
 from benchmarks.server import Setup
 from benchmarks.task import BASE
-from benchmarks.workload import Workload, measure_peer, measure_server
+from benchmarks.workload import Workload, measure_peer, measure_server, speed_target
 
-PEERS = SPEECH_PEERS
+PEERS = (faster_whisper(BASE), openvino_genai(BASE))
+
+
+def workload(data: Data) -> Workload:
+    return Workload("Long recordings", data.read("long"), 1, data.shortest_clip())
 
 
 async def measure(machine: Machine, data: Data) -> Findings:
-    clips = data.read("speech")
-    text = " ".join(clip.text for clip in clips)
-    recording = data.make("joined", (read_audio(clip.path) for clip in clips), text)
-    long = Workload("Long recordings", data.read("long"), 1, data.shortest_clip())
-    joined = replace(long, name="Short clips, joined", samples=[recording])
-
+    long = workload(data)
     async with machine.serving(Setup((BASE,))) as server:
         ours = await measure_server(long, server)
-        ours_joined = await measure_server(joined, server)
-    async with machine.serving(FLOAT32) as server:
-        exact = await measure_server(long, server, "reference")
     async with machine.idle("peers"):
-        peers = {peer: await measure_peer(long, peer) for peer in PEERS}
-        sequential_joined = await measure_peer(joined, FASTER_WHISPER)
-
-    over_peer = speedup(ours, list(peers.values()))
-    # The other peers were not run on this one, so it compares no speeds.
-    accuracy_only = [
-        run.model_copy(update={"role": "reference"}) for run in (ours_joined, sequential_joined)
-    ]
+        peers = [await measure_peer(long, peer) for peer in PEERS]
+        peers.append(await measure_peer(long, PEERS[0], Layout(1, batched=True)))
     return Findings(
-        runs=[ours, *peers.values(), exact, *accuracy_only],
+        runs=[ours, *peers],
         targets=[
-            target(f"{long.name}, over the fastest peer", over_peer, "at least", 1.5, "×"),
-            _errors_above(ours, exact, 0.5),
-            _errors_above(ours, peers[FASTER_WHISPER], 1),
-            _errors_above(ours_joined, sequential_joined, 1),
+            speed_target(ours, peers, with_vnni=1.8, avx2_only=2.5),
+            errors_above(ours, peers[0], 1),
         ],
     )
-
-
-def _errors_above(ours: Run, other: Run, points: float) -> Target:
-    name = f"{ours.workload}, WER points above {other.program.removeprefix('Slotstream ')}"
-    return target(name, ours.accuracy - other.accuracy, "at most", points)

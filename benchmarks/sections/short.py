@@ -4,30 +4,34 @@ from dataclasses import replace
 
 from benchmarks.data import Data, spread
 from benchmarks.machine import Machine
-from benchmarks.peers.catalogue import FASTER_WHISPER, OPENVINO, SPEECH_PEERS
-from benchmarks.results import Findings, Table, speedup, target
+from benchmarks.peers.catalogue import faster_whisper, openvino_genai
+from benchmarks.results import Findings, Table, target
 from benchmarks.server import Server, Setup
 from benchmarks.task import BASE, STREAMS
 from benchmarks.workload import (
     Workload,
     measure_peer,
-    measure_peer_at_its_best,
     measure_server,
+    speed_target,
     trial_table,
+    try_layouts,
 )
 from slotstream.cli.load import run_load
 
-PEERS = SPEECH_PEERS
-# Only its text matters, so it is not worth compiling.
-FLOAT32 = Setup((BASE,), precision="float32", compile=False)
+PEERS = (faster_whisper(BASE), openvino_genai(BASE))
 _CROWD = 64
 _ONE_STREAM_CLIPS = 16
 _REST = "Gateway, leases and gRPC"
 
 
+def workload(data: Data) -> Workload:
+    name = f"Short clips, {STREAMS} streams"
+    return Workload(name, data.read("speech"), STREAMS, data.shortest_clip())
+
+
 async def measure(machine: Machine, data: Data) -> Findings:
-    clips = data.read("speech")
-    several = Workload(f"Short clips, {STREAMS} streams", clips, STREAMS, data.shortest_clip())
+    several = workload(data)
+    clips = several.samples
     crowd = replace(several, name=f"Short clips, {_CROWD} streams", streams=_CROWD)
     single = replace(
         several, name="Short clips, one stream", samples=spread(clips, _ONE_STREAM_CLIPS), streams=1
@@ -38,36 +42,27 @@ async def measure(machine: Machine, data: Data) -> Findings:
         ours_crowd = await measure_server(crowd, server)
         ours_single = await measure_server(single, server)
         seconds = await _seconds_by_part(single, server)
-    async with machine.serving(FLOAT32) as server:
-        exact = await measure_server(several, server, "reference")
     async with machine.idle("peers"):
-        best = [await measure_peer_at_its_best(several, peer, STREAMS) for peer in PEERS]
-        # A lone clip has nothing to be batched with.
-        peers_single = [await measure_peer(single, peer) for peer in (FASTER_WHISPER, OPENVINO)]
+        trials = [await try_layouts(several, peer, STREAMS) for peer in PEERS]
+        peers = [await measure_peer(several, best.peer, best.layout) for best, *_ in trials]
+        peers_single = [await measure_peer(single, peer) for peer in PEERS]
 
-    peers = [run for run, _ in best]
-    faster_whisper = [run for run in peers if run.program.startswith(FASTER_WHISPER.name)]
     shares = {part: 100 * each / sum(seconds.values()) for part, each in seconds.items()}
     parts = Table(
         title="Where the time of a short clip goes, with one stream",
         columns=["Part", "ms a clip", "%"],
         rows=[[part, f"{1000 * seconds[part]:.0f}", f"{shares[part]:.1f}"] for part in seconds],
     )
-    over_peer, over_ct2 = speedup(ours, peers), speedup(ours, faster_whisper)
-    single_over_peer = speedup(ours_single, peers_single)
     crowd_share = 100 * ours_crowd.throughput / ours.throughput
-    extra_errors = ours.accuracy - exact.accuracy
     return Findings(
-        runs=[ours, *peers, exact, ours_single, *peers_single, ours_crowd],
-        tables=[parts, trial_table(several, [trial for _, trials in best for trial in trials])],
+        runs=[ours, *peers, ours_single, *peers_single, ours_crowd],
+        tables=[parts, trial_table(several, trials)],
         targets=[
-            target(f"{several.name}, over the fastest peer", over_peer, "at least", 2, "×"),
-            target(f"{several.name}, over faster-whisper", over_ct2, "at least", 2.2, "×"),
-            target(f"{single.name}, over the fastest peer", single_over_peer, "at least", 1.6, "×"),
+            speed_target(ours, peers, with_vnni=2.5, avx2_only=4),
+            speed_target(ours_single, peers_single, with_vnni=2, avx2_only=2.5),
             target(
                 f"Throughput of {_CROWD} streams to {STREAMS}", crowd_share, "at least", 90, "%"
             ),
-            target("Short clips, WER points above float32", extra_errors, "at most", 0.5),
             target(f"{_REST}, share of a request", shares[_REST], "under", 10, "%"),
         ],
     )
