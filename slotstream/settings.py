@@ -4,7 +4,7 @@ import difflib
 import ipaddress
 from collections.abc import Mapping
 from pathlib import Path, PurePath
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
@@ -143,6 +143,9 @@ class Settings(BaseSettings):
         8, description="Windows of a recording that run at once."
     )
 
+    executor: Annotated[Literal["ray", "process", "thread"], BeforeValidator(_lower)] = Field(
+        "ray", description="What runs the services: Ray actors, child processes, or this process."
+    )
     ray_address: str | None = Field(
         None, description="A Ray cluster to run on, such as auto. Default: a private local one."
     )
@@ -170,7 +173,7 @@ class Settings(BaseSettings):
     replica_timeout: _Seconds = Field(
         90, description="Seconds that a request waits for a lost replica to come back."
     )
-    hang_seconds: _Seconds = Field(20, description="An actor that is silent this long is replaced.")
+    hang_seconds: _Seconds = Field(20, description="A worker that is silent this long is replaced.")
     drain_timeout: float = Field(
         30, ge=0, description="Seconds that running requests get to finish at shutdown."
     )
@@ -212,6 +215,10 @@ class Settings(BaseSettings):
             raise ValueError("admin_key must differ from every one of api_keys")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("TLS needs both tls_cert and tls_key")
+        if self.executor != "ray" and (self.ray_address or self.detach):
+            raise ValueError(
+                f"executor {self.executor} runs on one machine; ray_address and detach need ray"
+            )
         if self.gateways > 1 and self.redis_url is None:
             raise ValueError("several gateways need redis_url, through which they find each other")
         return self

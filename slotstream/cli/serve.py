@@ -30,6 +30,7 @@ _METAVARS = {
     "device": "auto|cpu|cuda",
     "precision": "auto|float32|float16|bfloat16|int8",
     "kernels": "auto|amx|avx512_vnni|avx_vnni|avx2|neon|torch",
+    "executor": "ray|process|thread",
     "max_upload_bytes": "SIZE",
     "tls_cert": "FILE",
     "tls_key": "FILE",

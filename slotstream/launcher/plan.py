@@ -1,7 +1,11 @@
-"""Decides which replicas share a device, and what each gets of it. Plain integers."""
+"""Decides which replicas share a device, and what each gets of it."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
 
 from model_runtime.config import ReplicaConfig
 
@@ -76,3 +80,16 @@ def place_on(
     if config.device == "cuda":
         return Place(host, bundle, f"{node}/{bundle}", bundles.count(bundle), config)
     return Place(host, bundle, node, len(on_node), config)
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Counts the physical cores that `taskset` and a container's quota leave this process."""
+    limits = [psutil.cpu_count(logical=False) or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for names in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:  # v2 and v1
+        if (cgroup / names[0]).exists():
+            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
+            if quota.isdecimal():
+                limits.append(int(quota) // int(period))
+    return max(1, min(limits))

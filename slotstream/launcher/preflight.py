@@ -109,6 +109,19 @@ def make_plan(settings: Settings, gpus: int) -> PlacementPlan:
     return PlacementPlan(spread(models, gpus), {"GPU": 1})
 
 
+def plan_for_machine(settings: Settings) -> tuple[Settings, PlacementPlan]:
+    """Settles and plans for this machine, and downloads the models."""
+    gpus = local_gpus(settings.device)
+    settings = settle(settings, gpus)
+    if settings.executor == "thread" and gpus:
+        if any((model.replicas or settings.replicas) > 1 for model in settings.models):
+            raise StartupError("--executor thread uses one GPU; for more, use --executor process")
+        gpus = 1
+    plan = make_plan(settings, gpus)
+    fetch_models(settings, weights=True)
+    return settings, plan
+
+
 def plan_for_cluster(
     settings: Settings, gpus: int, free_gpus: int
 ) -> tuple[Settings, PlacementPlan]:

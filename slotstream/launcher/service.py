@@ -4,15 +4,18 @@ import asyncio
 import contextlib
 import importlib
 import logging
+import os
 import secrets
 from collections.abc import Iterator
 from concurrent import futures
 from typing import TYPE_CHECKING
 
-from model_runtime.config import StartupError
+from model_runtime.config import PROCESS_ENVIRONMENT, StartupError
 from slotstream.launcher import preflight
 from slotstream.launcher.executors import Executor
+from slotstream.launcher.executors.process import ProcessExecutor, child_processes
 from slotstream.launcher.executors.ray.session import ray_executor
+from slotstream.launcher.executors.thread import ThreadExecutor
 from slotstream.launcher.supervisor import Supervisor, first_of, report_failures
 from slotstream.launcher.workers import log_to_stderr
 from slotstream.settings import Settings
@@ -27,13 +30,30 @@ def running_service(settings: Settings) -> Iterator["ForegroundService"]:
     if settings.gateways > 1:
         raise StartupError("several gateways need --detach")
     preflight.check_surroundings(settings)
-    with ray_executor(settings) as (settings, executor), futures.ThreadPoolExecutor(1) as thread:
+    with _open_executor(settings) as (settings, executor), futures.ThreadPoolExecutor(1) as thread:
         service = ForegroundService(settings, executor, thread)
         try:
             service.wait_warm()
             yield service
         finally:
             service.abort()
+
+
+@contextlib.contextmanager
+def _open_executor(settings: Settings) -> Iterator[tuple[Settings, Executor]]:
+    """Gives the settled settings, and the executor that they name."""
+    if settings.executor == "ray":
+        with ray_executor(settings) as opened:
+            yield opened
+        return
+    settings, plan = preflight.plan_for_machine(settings)
+    if settings.executor == "process":
+        with child_processes() as children:
+            yield settings, ProcessExecutor(plan, children)
+    else:
+        os.environ.pop("OMP_WAIT_POLICY", None)
+        os.environ.update(PROCESS_ENVIRONMENT)  # before torch is imported
+        yield settings, ThreadExecutor(plan, "127.0.0.1")
 
 
 def local_service(settings: Settings) -> contextlib.AbstractContextManager["ForegroundService"]:

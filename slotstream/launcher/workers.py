@@ -1,20 +1,14 @@
-"""What an executor runs: a worker hosts one service, and keeps its log for the launcher."""
+"""What an executor runs: a worker, which hosts one service. Also where our log goes."""
 
 import asyncio
-import collections
 import importlib
 import logging
-import os
-import threading
 from typing import Any, ClassVar
 
 from model_runtime.config import ReplicaConfig
 from slotstream_protos.transport import RunningService
 
-LogLine = tuple[int, str]  # its level and its text
-
 _PACKAGES = ("slotstream", "cache_daemon", "encoder_svc", "decoder_svc", "model_runtime")
-_MAX_UNREAD_LINES = 10_000
 
 
 def log_to(handler: logging.Handler) -> None:
@@ -34,44 +28,13 @@ def log_to_stderr(*, times: bool = True) -> None:
     log_to(handler)
 
 
-class LogBuffer(logging.Handler):
-    """Keeps this process's lines, from any thread, apart from all that Ray itself prints."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._lines: collections.deque[LogLine] = collections.deque(maxlen=_MAX_UNREAD_LINES)
-        self._written = threading.Event()
-        log_to(self)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append((record.levelno, self.format(record)))
-        self._written.set()
-
-    async def read(self) -> list[LogLine]:
-        """Returns the unread lines, or after a while none: the reader may have died."""
-        await asyncio.to_thread(self._written.wait, 5.0)
-        self._written.clear()
-        return [self._lines.popleft() for _ in range(len(self._lines))]
-
-
-class Worker:
-    def __init__(self) -> None:
-        self._log = LogBuffer()
-
-    async def read_log(self) -> list[LogLine]:
-        return await self._log.read()
-
-
-class ServiceWorker(Worker):
+class ServiceWorker:
     """Hosts one service of a replica. A restarted supervisor gets the same answers again."""
 
     role: ClassVar[str]
     module: ClassVar[str]
 
     def __init__(self) -> None:
-        super().__init__()
-        # It would overrule the replica's own settings, which Ray can add but not take away.
-        os.environ.pop("OMP_WAIT_POLICY", None)
         self._starting: asyncio.Task[RunningService] | None = None
 
     async def load(self) -> None:
@@ -89,6 +52,14 @@ class ServiceWorker(Worker):
         """Waits until the service can no longer work, and says why."""
         assert self._starting is not None
         return await asyncio.shield((await self._starting).broken)
+
+    async def stop(self) -> None:
+        """Ends the service, or its start. Only a worker that cannot be killed needs this."""
+        if (starting := self._starting) is not None:
+            starting.cancel()
+            await asyncio.wait([starting])
+            if not (starting.cancelled() or starting.exception()):
+                await starting.result().stop()
 
 
 class CacheDaemonWorker(ServiceWorker):
@@ -117,3 +88,4 @@ class DecoderWorker(ServiceWorker):
 
 
 Role = type[ServiceWorker]
+ROLES = CacheDaemonWorker, EncoderWorker, DecoderWorker

@@ -4,7 +4,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 from slotstream.launcher.plan import Place, PlacementPlan, PlannedReplica
-from slotstream.launcher.workers import Worker
+from slotstream.launcher.workers import Role
 
 
 class WorkerLost(Exception):
@@ -27,5 +27,5 @@ class Executor(Protocol):
     async def locate(self, replica: PlannedReplica) -> Place | None:
         """Returns where the replica runs, or None while it waits for a device."""
 
-    def spawn(self, kind: type[Worker], name: str, title: str, place: Place) -> Spawned:
+    def spawn(self, kind: Role, name: str, title: str, place: Place) -> Spawned:
         """Starts a worker, with its log relayed to ours, and ends it when the block is left."""

@@ -14,28 +14,25 @@ from collections.abc import Iterator
 
 import psutil
 
-# Every process of a private Ray inherits this variable, which names the Ray's folder.
-MARK = "RAY_TMPDIR"
-
 
 @contextlib.contextmanager
-def guarded_folder(parent: str | None = None) -> Iterator[str]:
-    """Gives a new folder. At the end it goes, with each process whose `MARK` names it."""
+def guarded_folder(mark: str, parent: str | None = None) -> Iterator[str]:
+    """Gives a new folder. At the end it goes, with each process whose variable `mark` names it."""
     folder = tempfile.mkdtemp(prefix="slotstream-", dir=parent)
-    command, pipe = [sys.executable, "-P", __file__, folder], subprocess.PIPE
+    command, pipe = [sys.executable, "-P", __file__, mark, folder], subprocess.PIPE
     # Leaving the block closes the janitor's input, and waits for it.
     with subprocess.Popen(command, stdin=pipe, stdout=subprocess.DEVNULL, start_new_session=True):
         yield folder
 
 
-def _marked(folder: str) -> list[psutil.Process]:
+def _marked(mark: str, folder: str) -> list[psutil.Process]:
     processes = psutil.process_iter(["environ"], ad_value={})
-    return [process for process in processes if (process.info["environ"] or {}).get(MARK) == folder]
+    return [process for process in processes if (process.info["environ"] or {}).get(mark) == folder]
 
 
-def _clean_up(folder: str) -> None:
+def _clean_up(mark: str, folder: str) -> None:
     # A process may start another while it is being killed.
-    while processes := _marked(folder):
+    while processes := _marked(mark, folder):
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -46,4 +43,4 @@ def _clean_up(folder: str) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     sys.stdin.read()
-    _clean_up(sys.argv[1])
+    _clean_up(*sys.argv[1:])

@@ -24,6 +24,7 @@ from slotstream.launcher.executors.ray.executor import (
     BUNDLE_PREFIX,
     NORMAL_PRIORITY,
     ActorHandle,
+    LoggingActor,
     RayExecutor,
 )
 from slotstream.launcher.executors.ray.gateways import SupervisedGateway
@@ -36,7 +37,7 @@ from slotstream.launcher.supervisor import (
     report_failures,
     wait_started,
 )
-from slotstream.launcher.workers import Worker, log_to_stderr
+from slotstream.launcher.workers import log_to_stderr
 from slotstream.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ class ServiceStatus:
     log_file: str  # holds the lines of every actor
 
 
-class SupervisorActor(Worker):
+class SupervisorActor(LoggingActor):
     """Supervises replicas and gateways. Ray restarts it, and it adopts the actors that live."""
 
     def __init__(self, settings: Settings, plan: PlacementPlan, token: str) -> None:

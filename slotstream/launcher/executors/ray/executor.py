@@ -1,9 +1,12 @@
 """Runs workers as Ray actors, in the placement groups of a plan."""
 
 import asyncio
+import collections
 import contextlib
 import functools
 import logging
+import os
+import threading
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from model_runtime.config import PROCESS_ENVIRONMENT, StartupError
 from slotstream.launcher.executors import Spawned, WorkerLost
 from slotstream.launcher.plan import Place, PlacementPlan, PlannedReplica, place_on
-from slotstream.launcher.workers import Worker
+from slotstream.launcher.workers import Role, log_to
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,7 @@ _GPU_FRACTION = 0.001
 # How long Ray gets to place the bundles that fit, before the others count as waiting.
 _SETTLE_SECONDS = 3.0
 _NAME_SECONDS = 30
+_MAX_UNREAD_LINES = 10_000
 
 
 class RayExecutor:
@@ -42,7 +46,7 @@ class RayExecutor:
         while None in self._nodes() and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    def spawn(self, kind: type[Worker], name: str, title: str, place: Place) -> Spawned:
+    def spawn(self, kind: Role, name: str, title: str, place: Place) -> Spawned:
         # Ray would leave an actor one thread.
         threads = {"OMP_NUM_THREADS": str(place.config.threads)}
         options = {
@@ -79,6 +83,41 @@ class RayExecutor:
             table["bundles_to_node_id"][0] if table["state"] == "CREATED" else None
             for table in tables
         ]
+
+
+class _LogBuffer(logging.Handler):
+    """Keeps this process's lines and their levels, apart from all that Ray itself prints."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: collections.deque[tuple[int, str]] = collections.deque(
+            maxlen=_MAX_UNREAD_LINES
+        )
+        self._written = threading.Event()
+        log_to(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append((record.levelno, self.format(record)))
+        self._written.set()
+
+    async def read(self) -> list[tuple[int, str]]:
+        """Returns the unread lines, or after a while none: the reader may have died."""
+        await asyncio.to_thread(self._written.wait, 5.0)
+        self._written.clear()
+        return [self._lines.popleft() for _ in range(len(self._lines))]
+
+
+class LoggingActor:
+    """The base of every actor. It comes before a worker's class, and passes its arguments on."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._log = _LogBuffer()
+        # It would overrule the replica's own settings, which Ray can add but not take away.
+        os.environ.pop("OMP_WAIT_POLICY", None)
+        super().__init__(*arguments)
+
+    async def read_log(self) -> list[tuple[int, str]]:
+        return await self._log.read()
 
 
 class ActorHandle:
@@ -131,7 +170,8 @@ def _thread_of(name: str) -> ThreadPoolExecutor:
 
 
 def _spawn(kind: type, name: str, options: dict[str, Any], arguments: tuple[Any, ...]) -> Any:
-    actor_class: Any = ray.remote(kind).options(name=name, get_if_exists=True, **options)
+    logging_kind = type(kind.__name__, (LoggingActor, kind), {})
+    actor_class: Any = ray.remote(logging_kind).options(name=name, get_if_exists=True, **options)
     deadline = time.monotonic() + _NAME_SECONDS
     while time.monotonic() < deadline:
         # While an actor dies, Ray can neither find it nor give its name to another.

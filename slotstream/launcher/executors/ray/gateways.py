@@ -14,7 +14,6 @@ from slotstream.gateway.cluster.directory import ReplicaRecord
 from slotstream.launcher.executors import WorkerLost
 from slotstream.launcher.executors.ray.executor import NORMAL_PRIORITY, ActorHandle, running_actor
 from slotstream.launcher.supervisor import Supervised, first_of, probe_until_hung
-from slotstream.launcher.workers import Worker
 from slotstream.settings import Settings
 
 if TYPE_CHECKING:
@@ -23,9 +22,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class GatewayWorker(Worker):
+class GatewayWorker:
     def __init__(self, settings: Settings, token: str, name: str) -> None:
-        super().__init__()
         self._arguments = settings, token
         self._name = name
         self._starting: asyncio.Task[RunningGateway] | None = None

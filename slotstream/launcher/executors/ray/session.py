@@ -12,11 +12,10 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
-
 from model_runtime.config import StartupError
 from slotstream.launcher import preflight
 from slotstream.launcher.executors import Executor, janitor
+from slotstream.launcher.plan import usable_cores
 from slotstream.settings import Settings
 
 _ENVIRONMENT = {
@@ -40,6 +39,8 @@ _PRIVATE_CONFIG = {
     # Ray would kill an actor whenever other programs fill the machine's memory.
     "memory_monitor_refresh_ms": 0,
 }
+# Every process of a private Ray inherits this variable, by which the janitor finds it.
+_MARK = "RAY_TMPDIR"
 # A Unix socket's path has at most 107 bytes, of which our folder and Ray take 84.
 _MAX_TEMP_PATH_BYTES = 23
 
@@ -62,7 +63,7 @@ def private_ray(gpus: int = 0) -> Iterator[None]:
     import ray
 
     short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
-    with janitor.guarded_folder(None if short else "/tmp") as folder:
+    with janitor.guarded_folder(_MARK, None if short else "/tmp") as folder:
         try:
             with _marking_children(folder):
                 _start(folder, gpus)
@@ -98,11 +99,8 @@ def ray_executor(settings: Settings) -> Iterator[tuple[Settings, Executor]]:
     """Gives the settled settings and an executor, on the cluster that they name or a new Ray."""
     with contextlib.ExitStack() as stack:
         if settings.ray_address is None:
-            gpus = preflight.local_gpus(settings.device)
-            settings = preflight.settle(settings, gpus)
-            plan = preflight.make_plan(settings, gpus)
-            preflight.fetch_models(settings, weights=True)
-            stack.enter_context(private_ray(gpus))
+            settings, plan = preflight.plan_for_machine(settings)
+            stack.enter_context(private_ray(preflight.local_gpus(settings.device)))
         else:
             stack.enter_context(joined_cluster(settings.ray_address))
             settings, plan = preflight.plan_for_cluster(settings, *cluster_gpus())
@@ -120,6 +118,7 @@ def cluster_gpus() -> tuple[int, int]:
 
 def _start(folder: str, gpus: int) -> None:
     from ray._private.node import Node
+    from ray._private.utils import get_num_cpus
 
     # Nothing is autoscaled and Ray's logs are not shown, so these would only cost memory and time.
     for starter in ("start_monitor", "start_log_monitor"):
@@ -127,7 +126,7 @@ def _start(folder: str, gpus: int) -> None:
     try:
         _init(
             address="local",
-            num_cpus=_usable_cores(),
+            num_cpus=max(1, min(int(get_num_cpus()), usable_cores())),
             num_gpus=gpus,
             include_dashboard=False,
             object_store_memory=80 << 20,
@@ -142,16 +141,6 @@ def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())
 
 
-def _usable_cores() -> int:
-    """Ray sees a container's quota, but counts hyperthreads and ignores `taskset`."""
-    from ray._private.utils import get_num_cpus
-
-    limits = [get_num_cpus(), psutil.cpu_count(logical=False) or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    return max(1, int(min(limits)))
-
-
 def _init(**options: Any) -> None:
     import ray
 
@@ -162,11 +151,11 @@ def _init(**options: Any) -> None:
 
 @contextlib.contextmanager
 def _marking_children(folder: str) -> Iterator[None]:
-    before = os.environ.get(janitor.MARK)
-    os.environ[janitor.MARK] = folder
+    before = os.environ.get(_MARK)
+    os.environ[_MARK] = folder
     try:
         yield
     finally:
-        del os.environ[janitor.MARK]
+        del os.environ[_MARK]
         if before is not None:
-            os.environ[janitor.MARK] = before
+            os.environ[_MARK] = before
