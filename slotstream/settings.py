@@ -150,9 +150,13 @@ class Settings(BaseSettings):
         None, description="A Ray cluster to run on, such as auto. Default: a private local one."
     )
     detach: bool = Field(False, description="Leave the service running on the cluster, and return.")
-    gateways: PositiveInt = Field(1, description="Gateways, each on a node of its own.")
+    gateways: PositiveInt = Field(
+        1, description="Gateways: processes on the same ports, or with --detach each on a node."
+    )
     redis_url: str | None = Field(
-        None, repr=False, description="The Redis through which several gateways share the replicas."
+        None,
+        repr=False,
+        description="The Redis through which detached gateways share the replicas.",
     )
 
     max_upload_bytes: ByteSize = Field(
@@ -219,8 +223,8 @@ class Settings(BaseSettings):
             raise ValueError(
                 f"executor {self.executor} runs on one machine; ray_address and detach need ray"
             )
-        if self.gateways > 1 and self.redis_url is None:
-            raise ValueError("several gateways need redis_url, through which they find each other")
+        if self.gateways > 1 and self.detach and self.redis_url is None:
+            raise ValueError("detached gateways need redis_url, through which they find each other")
         return self
 
     def replica_config(self, model: ModelEntry) -> ReplicaConfig:

@@ -116,7 +116,10 @@ def test_keys_that_look_like_numbers_stay_as_typed(load):
         ("api_keys: a\nadmin_key: a", "must differ"),
         ("tls_cert: missing.pem", "there is no file missing.pem"),
         (f"tls_cert: {__file__}", "both tls_cert and tls_key"),
-        ("gateways: 2", "redis_url"),
+        ("gateways: 2\ndetach: true", "redis_url"),
+        ("executor: thread\ndetach: true", "need ray"),
+        ("executor: process\nray_address: auto", "need ray"),
+        ("executor: threads", "'ray', 'process' or 'thread'"),
     ],
 )
 def test_a_bad_file_gives_one_line_that_names_the_cause(load, saved, words):

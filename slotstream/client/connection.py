@@ -144,6 +144,8 @@ def _open_channel(address: str, tls: Tls) -> grpc.Channel:
         ("grpc.keepalive_timeout_ms", _KEEPALIVE_MS),
         ("grpc.http2.ping_timeout_ms", _KEEPALIVE_MS),
         ("grpc.http2.max_pings_without_data", 0),
+        # A connection of its own, so that a program's clients spread over a server's gateways.
+        ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_http_proxy", int(not _LOOPBACK.fullmatch(address))),
     ]
     if tls is False:

@@ -14,6 +14,7 @@ from slotstream.gateway.admin.metrics import Metrics
 from slotstream.gateway.admin.service import Admin, OwnRequests
 from slotstream.gateway.auth import Caller, Keys
 from slotstream.gateway.cluster.directory import Directory, GatewayRecord
+from slotstream.gateway.cluster.folder import FolderDirectory
 from slotstream.gateway.cluster.peers import Peers
 from slotstream.gateway.families import ADAPTERS
 from slotstream.gateway.models import ModelRegistry
@@ -44,14 +45,22 @@ class Gateway:
     event is Started, and comes before the chunks are read. Closing the events cancels the request.
     """
 
-    def __init__(self, settings: Settings, registry: ModelRegistry, token: str, name: str) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        registry: ModelRegistry,
+        token: str,
+        name: str,
+        folder: FolderDirectory | None = None,
+    ) -> None:
         self.settings = settings
         self.name = name
         self._registry = registry
         self._keys = Keys(settings)
         self._memory = MemoryBudget()
         self._router = Router(registry, token)
-        self._peers = Peers(token)
+        self._folder = folder  # of the gateways that share its ports
+        self._peers = Peers(token, folder)
         self._metrics = Metrics([model.name for model in registry], self._replica_stats)
         self._admission = Admission(settings.max_requests, self._metrics)
         self.own_requests = OwnRequests(name, self._admission, self._router, self._metrics)
@@ -108,12 +117,17 @@ class Gateway:
         return bool(usable) and not self._admission.draining
 
     def metrics_text(self) -> str:
-        return self._metrics.text()
+        if self._folder is None:
+            return self._metrics.text()
+        self._folder.share_metrics(self.name, self._metrics.own_text())
+        return self._metrics.merged_text(self._folder.metrics())
 
     async def exchange(self, directory: Directory, peer_address: str) -> None:
         """Tells the directory about this gateway, and learns about the rest of the cluster."""
         load, request_ids = self._router.load(), frozenset(self._admission.runs)
         await directory.announce(GatewayRecord(self.name, peer_address, load, request_ids))
+        if self._folder is not None:
+            self._folder.share_metrics(self.name, self._metrics.own_text())
         if (replicas := await directory.replicas()) is not None:
             await self._router.update(replicas)
         if (gateways := await directory.gateways()) is not None:
@@ -153,8 +167,8 @@ class Gateway:
 
     async def _events(self, request: Request, checked: _Events | Callable[[], _Events]) -> _Events:
         work = await asyncio.to_thread(checked) if callable(checked) else checked
-        async with contextlib.aclosing(work):
-            if await self._peers.is_running(request.id):
+        async with contextlib.aclosing(work), self._peers.claim(request.id) as claimed:
+            if not claimed:
                 raise already_running(request.id)
             yield Event(started=Started(request_id=request.id, model=request.model.name))
             async for event in work:

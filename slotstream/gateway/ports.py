@@ -15,7 +15,6 @@ from slotstream.gateway.requests.uploads import MAX_MESSAGE_BYTES, MAX_OPTIONS_B
 from slotstream.settings import Settings
 
 GRPC_OPTIONS = [
-    ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + 2 * MAX_OPTIONS_BYTES),
     # Past 1,000 calls that we have not yet seen, gRPC would cancel some without saying why.
     ("grpc.server.max_pending_requests", 50_000),
@@ -33,19 +32,53 @@ def join_address(host: str, port: int) -> str:
     return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def bind(host: str, port: int, flag: str) -> socket.socket:
+def bind(host: str, port: int, flag: str, *, shared: bool = False) -> socket.socket:
+    """Returns a listening socket. A `shared` one joins the others on a `reserved` port."""
+    with _naming_the_cause(host, port, flag):
+        listener = socket.create_server(
+            (host.strip("[]"), port), family=_family(host), backlog=1024, reuse_port=shared
+        )
+    # Connections inherit it. asyncio sets it only on sockets that it made itself.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextlib.contextmanager
+def reserved(settings: Settings) -> Iterator[Settings]:
+    """Holds both ports for several gateways to share, and gives the settings with their numbers.
+
+    Nothing listens on the holding sockets, so they get no connections. They refuse another server
+    even while no gateway is there.
+    """
+    host, numbers = settings.host, {}
+    with contextlib.ExitStack() as held:
+        for name, flag in ("port", "--port"), ("http_port", "--http-port"):
+            with _naming_the_cause(host, port := getattr(settings, name), flag):
+                holder = held.enter_context(socket.socket(_family(host)))
+                # Only for the bind, which a last run's closing connections would otherwise fail.
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                holder.bind((host.strip("[]"), port))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+            # Only after the bind, or that would have joined the sockets of another server.
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            numbers[name] = holder.getsockname()[1]
+        yield settings.model_copy(update=numbers)
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+@contextlib.contextmanager
+def _naming_the_cause(host: str, port: int, flag: str) -> Iterator[None]:
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=1024)
+        yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
         raise StartupError(
             f"cannot listen on {join_address(host, port)}: {cause.lower()}; "
             f"choose another {flag} or --host"
         ) from error
-    # Connections inherit it. asyncio sets it only on sockets that it made itself.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 def check_tls(settings: Settings) -> None:
@@ -61,10 +94,13 @@ def check_tls(settings: Settings) -> None:
             ) from error
 
 
-def hand_to_grpc(listener: socket.socket, server: grpc.aio.Server, settings: Settings) -> str:
-    """gRPC cannot take over a socket, so it binds the same port again."""
-    address = join_address(settings.host, listener.getsockname()[1])
-    listener.close()
+def add_grpc_port(server: grpc.aio.Server, settings: Settings, *, shared: bool) -> str:
+    """Makes the server listen, and returns its address."""
+    port = settings.port
+    if not shared:  # gRPC names no cause when it fails, and cannot take over a socket.
+        with bind(settings.host, port, "--port") as listener:
+            port = listener.getsockname()[1]
+    address = join_address(settings.host, port)
     try:
         if settings.tls_cert and settings.tls_key:
             pair = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()

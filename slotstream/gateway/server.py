@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import socket
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -12,6 +11,7 @@ from grpc_reflection.v1alpha import reflection
 from model_runtime.tasks import spawn
 from slotstream.gateway import ports, rpc
 from slotstream.gateway.cluster.directory import Directory, open_directory
+from slotstream.gateway.cluster.folder import FolderDirectory
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.http import create_app
 from slotstream.gateway.models import ModelRegistry
@@ -25,80 +25,81 @@ _EXCHANGE_INTERVAL = 0.5
 _HEALTH_INTERVAL = 0.1
 # For the last events of ended requests to reach their clients.
 _DELIVERY_SECONDS = 2.0
+_JOIN_SECONDS = 10.0
 
 
 async def start_gateway(
-    settings: Settings, token: str, name: str = "gateway", peer_host: str = "127.0.0.1"
+    settings: Settings,
+    token: str,
+    name: str = "gateway",
+    peer_host: str = "127.0.0.1",
+    folder: str = "",
 ) -> "RunningGateway":
     """Returns once it listens. It is ready later, when its directory lists ready replicas.
 
     `name` must be unique in the cluster, and `peer_host` an address of this machine that the
-    other gateways can reach.
+    other gateways can reach. Gateways with the same `folder` share their two ports.
     """
     ports.check_tls(settings)
-    with contextlib.ExitStack() as on_failure:
-        grpc_port = on_failure.enter_context(ports.bind(settings.host, settings.port, "--port"))
-        http_port = ports.bind(settings.host, settings.http_port, "--http-port")
-        on_failure.enter_context(http_port)
-        registry = await asyncio.to_thread(ModelRegistry, settings.models)
-        if any(model.spec.kind == "speech" for model in registry):
-            await asyncio.to_thread(vad.warm_up)
-        gateway = Gateway(settings, registry, token, name)
-        directory = open_directory(settings.redis_url, token)
-        running = RunningGateway(gateway, directory, grpc_port, http_port)
-        await running.start(token, peer_host)
-        on_failure.pop_all()
+    registry = await asyncio.to_thread(ModelRegistry, settings.models)
+    if any(model.spec.kind == "speech" for model in registry):
+        await asyncio.to_thread(vad.warm_up)
+    shared = FolderDirectory(folder) if folder else None
+    gateway = Gateway(settings, registry, token, name, shared)
+    directory = shared or open_directory(settings.redis_url, token)
+    running = RunningGateway(gateway, directory, shares_ports=bool(shared))
+    await running.start(token, peer_host)
     return running
 
 
 class RunningGateway:
-    def __init__(
-        self,
-        gateway: Gateway,
-        directory: Directory,
-        grpc_port: socket.socket,
-        http_port: socket.socket,
-    ) -> None:
+    address: str
+    http_address: str
+
+    def __init__(self, gateway: Gateway, directory: Directory, *, shares_ports: bool) -> None:
         settings = gateway.settings
         self.gateway = gateway
         self.directory = directory
         # The cause, once a background task has failed. Its owner must then replace it.
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._shares_ports = shares_ports
         self._health = health.aio.HealthServicer()
         self._grpc = grpc.aio.server(
-            interceptors=[rpc.ReflectionGuard(gateway)], options=ports.GRPC_OPTIONS
+            interceptors=[rpc.ReflectionGuard(gateway)],
+            options=[*ports.GRPC_OPTIONS, ("grpc.so_reuseport", int(shares_ports))],
         )
         rpc.add_public_services(self._grpc, gateway)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         names = [service.full_name for service in rpc.SERVICES]
         reflection.enable_server_reflection([*names, health.SERVICE_NAME], self._grpc)
-        self.address = ports.hand_to_grpc(grpc_port, self._grpc, settings)
-        self.http_address = ports.join_address(settings.host, http_port.getsockname()[1])
         self._http = ports.HttpServer(create_app(gateway), settings)
-        self._http_port = http_port
         self._peer_server: grpc.aio.Server | None = None
+        self._peer_address = ""
         self._reported: dict[str, bool] = {}
         self._ready = asyncio.Event()
         self._stopped = False
 
     async def start(self, token: str, peer_host: str) -> None:
-        peer_address = ""
-        if self.gateway.settings.redis_url:
-            self._peer_server, peer_address = await listen(
+        if self._shares_ports or self.gateway.settings.redis_url:
+            self._peer_server, self._peer_address = await listen(
                 lambda server: rpc.add_peer_service(server, self.gateway.own_requests),
                 peer_host,
                 token,
             )
         await self._report_health()
-        await self._grpc.start()
-        self._http_task = spawn(self._http.serve([self._http_port]), "HTTP", self._break)
         self._loops = [
-            spawn(self._keep_exchanging(peer_address), "the directory's loop", self._break),
+            spawn(self._keep_exchanging(), "the directory's loop", self._break),
             spawn(self._keep_reporting(), "the health loop", self._break),
         ]
+        if self._shares_ports:  # Once it listens, it gets clients that the others could serve.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._ready.wait(), _JOIN_SECONDS)
+        await self._listen()
 
     async def wait_ready(self) -> None:
         await self._ready.wait()
+        if self._shares_ports:  # So that the first admin call covers gateways that came later.
+            await self.gateway.exchange(self.directory, self._peer_address)
 
     async def drain(self) -> None:
         """Refuses new requests, and gives the running ones `drain_timeout` seconds to finish."""
@@ -123,10 +124,18 @@ class RunningGateway:
         await self.directory.withdraw(self.gateway.name)
         await self.directory.close()
 
-    async def _keep_exchanging(self, peer_address: str) -> None:
+    async def _listen(self) -> None:
+        settings, shared = self.gateway.settings, self._shares_ports
+        http_port = ports.bind(settings.host, settings.http_port, "--http-port", shared=shared)
+        self.http_address = ports.join_address(settings.host, http_port.getsockname()[1])
+        self._http_task = spawn(self._http.serve([http_port]), "HTTP", self._break)
+        self.address = ports.add_grpc_port(self._grpc, settings, shared=shared)
+        await self._grpc.start()
+
+    async def _keep_exchanging(self) -> None:
         while not self._stopped:
             try:
-                await self.gateway.exchange(self.directory, peer_address)
+                await self.gateway.exchange(self.directory, self._peer_address)
             except Exception:  # Were this loop to end, no replica would ever be replaced.
                 log.exception("the directory could not be read")
             await asyncio.sleep(_EXCHANGE_INTERVAL if self._ready.is_set() else _HEALTH_INTERVAL)

@@ -1,4 +1,4 @@
-"""The service in the foreground: a gateway and a supervisor in this process, and their replicas."""
+"""The service in the foreground: a supervisor in this process, its replicas and its gateways."""
 
 import asyncio
 import contextlib
@@ -11,14 +11,17 @@ from concurrent import futures
 from typing import TYPE_CHECKING
 
 from model_runtime.config import PROCESS_ENVIRONMENT, StartupError
+from slotstream.gateway import ports
 from slotstream.launcher import preflight
 from slotstream.launcher.executors import Executor
-from slotstream.launcher.executors.process import ProcessExecutor, child_processes
+from slotstream.launcher.executors.process import ChildProcesses, ProcessExecutor, child_processes
 from slotstream.launcher.executors.ray.session import ray_executor
 from slotstream.launcher.executors.thread import ThreadExecutor
+from slotstream.launcher.gateways import GatewayGroup
 from slotstream.launcher.supervisor import Supervisor, first_of, report_failures
 from slotstream.launcher.workers import log_to_stderr
 from slotstream.settings import Settings
+from slotstream_protos.transport import IN_PROCESS
 
 if TYPE_CHECKING:
     from slotstream.gateway.server import RunningGateway
@@ -27,11 +30,16 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def running_service(settings: Settings) -> Iterator["ForegroundService"]:
     """Gives the service once it is warm, or raises `StartupError`."""
-    if settings.gateways > 1:
-        raise StartupError("several gateways need --detach")
     preflight.check_surroundings(settings)
-    with _open_executor(settings) as (settings, executor), futures.ThreadPoolExecutor(1) as thread:
-        service = ForegroundService(settings, executor, thread)
+    with contextlib.ExitStack() as stack:
+        children = None
+        if settings.gateways > 1:
+            settings = stack.enter_context(ports.reserved(settings))
+        if settings.gateways > 1 or settings.executor == "process":
+            children = stack.enter_context(child_processes())
+        settings, executor = _open_executor(settings, children, stack)
+        thread = stack.enter_context(futures.ThreadPoolExecutor(1))
+        service = ForegroundService(settings, executor, children, thread)
         try:
             service.wait_warm()
             yield service
@@ -39,21 +47,20 @@ def running_service(settings: Settings) -> Iterator["ForegroundService"]:
             service.abort()
 
 
-@contextlib.contextmanager
-def _open_executor(settings: Settings) -> Iterator[tuple[Settings, Executor]]:
-    """Gives the settled settings, and the executor that they name."""
+def _open_executor(
+    settings: Settings, children: ChildProcesses | None, stack: contextlib.ExitStack
+) -> tuple[Settings, Executor]:
+    """Returns the settled settings, and the executor that they name."""
     if settings.executor == "ray":
-        with ray_executor(settings) as opened:
-            yield opened
-        return
+        return stack.enter_context(ray_executor(settings))
     settings, plan = preflight.plan_for_machine(settings)
     if settings.executor == "process":
-        with child_processes() as children:
-            yield settings, ProcessExecutor(plan, children)
-    else:
-        os.environ.pop("OMP_WAIT_POLICY", None)
-        os.environ.update(PROCESS_ENVIRONMENT)  # before torch is imported
-        yield settings, ThreadExecutor(plan, "127.0.0.1")
+        assert children is not None
+        return settings, ProcessExecutor(plan, children)
+    os.environ.pop("OMP_WAIT_POLICY", None)
+    os.environ.update(PROCESS_ENVIRONMENT)  # before torch is imported
+    # Several gateways are processes of their own, which cannot call a service directly.
+    return settings, ThreadExecutor(plan, IN_PROCESS if settings.gateways == 1 else "127.0.0.1")
 
 
 def local_service(settings: Settings) -> contextlib.AbstractContextManager["ForegroundService"]:
@@ -69,8 +76,15 @@ class ForegroundService:
     address: str
     http_address: str
 
-    def __init__(self, settings: Settings, executor: Executor, thread: futures.Executor) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        executor: Executor,
+        children: ChildProcesses | None,
+        thread: futures.Executor,
+    ) -> None:
         self._settings = settings
+        self._children = children
         self._supervisor = Supervisor(executor, secrets.token_urlsafe(32), settings.hang_seconds)
         self._warm: futures.Future[None] = futures.Future()
         self._drain: futures.Future[None] = futures.Future()
@@ -92,10 +106,18 @@ class ForegroundService:
     def wait(self) -> None:
         self._ended.result()
 
-    async def _run(self) -> None:
+    async def _start_gateway(self) -> "RunningGateway | GatewayGroup":
+        if self._settings.gateways > 1:
+            assert self._children is not None
+            return GatewayGroup(self._settings, self._supervisor.token, self._children)
         # Meanwhile, the workers start.
-        server = await asyncio.to_thread(importlib.import_module, "slotstream.gateway.server")
-        gateway = await server.start_gateway(self._settings, self._supervisor.token)
+        await asyncio.to_thread(importlib.import_module, "slotstream.gateway.server")
+        from slotstream.gateway.server import start_gateway
+
+        return await start_gateway(self._settings, self._supervisor.token)
+
+    async def _run(self) -> None:
+        gateway = await self._start_gateway()
         try:
             published = self._supervisor.keep_published(gateway.directory.publish)
             await first_of(
@@ -104,7 +126,7 @@ class ForegroundService:
         finally:
             await gateway.stop()
 
-    async def _serve(self, gateway: "RunningGateway") -> None:
+    async def _serve(self, gateway: "RunningGateway | GatewayGroup") -> None:
         await self._supervisor.wait_warm()
         await gateway.wait_ready()
         self.address, self.http_address = gateway.address, gateway.http_address
@@ -113,7 +135,7 @@ class ForegroundService:
         await gateway.drain()
 
 
-async def _broken(gateway: "RunningGateway") -> None:
+async def _broken(gateway: "RunningGateway | GatewayGroup") -> None:
     raise StartupError(f"the gateway is broken: {await asyncio.shield(gateway.broken)}")
 
 

@@ -1,7 +1,7 @@
 """What a gateway counts, for Prometheus and for GetStats."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 
 from prometheus_client import (
@@ -14,6 +14,7 @@ from prometheus_client import (
     generate_latest,
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
@@ -47,7 +48,7 @@ class Metrics:
     ) -> None:
         self._began = time.monotonic()
         self._registry = registry = CollectorRegistry()
-        registry.register(_Replicas(replica_stats))
+        self._replicas = _Replicas(replica_stats)
         ProcessCollector(registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -73,7 +74,15 @@ class Metrics:
                 per_model.labels(model)
 
     def text(self) -> str:
+        return generate_latest(self._replicas).decode() + self.own_text()
+
+    def own_text(self) -> str:
+        """Returns this gateway's series, without the replicas', which every gateway has."""
         return generate_latest(self._registry).decode()
+
+    def merged_text(self, own_texts: Mapping[str, str]) -> str:
+        """Returns the replicas' series, and those of each named gateway."""
+        return (generate_latest(self._replicas) + generate_latest(_Gateways(own_texts))).decode()
 
     def stats(self, gateway: str, running: int) -> GatewayStats:
         stats = GatewayStats(
@@ -97,6 +106,24 @@ def _samples(counter: Counter) -> list[Sample]:
 
 def _total(counter: Counter) -> float:
     return sum(sample.value for sample in _samples(counter))
+
+
+class _Gateways(Collector):
+    """Labels each gateway's series. Their sum would fall when one restarts, like a false reset."""
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self._texts = texts
+
+    def collect(self) -> Iterable[Metric]:
+        merged: dict[str, Metric] = {}
+        for gateway, text in self._texts.items():
+            for family in text_string_to_metric_families(text):
+                empty = Metric(family.name, family.documentation, family.type)
+                merged.setdefault(family.name, empty).samples += (
+                    sample._replace(labels={**sample.labels, "gateway": gateway})
+                    for sample in family.samples
+                )
+        return merged.values()
 
 
 class _Replicas(Collector):

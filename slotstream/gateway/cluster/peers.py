@@ -1,11 +1,13 @@
 """The other gateways. Each answers Admin's calls for its own requests on an internal port."""
 
 import asyncio
+import contextlib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from slotstream.gateway.cluster.directory import GatewayRecord
+from slotstream.gateway.cluster.folder import FolderDirectory
 from slotstream.gateway.replicas.client import ANSWER_SECONDS, answer
 from slotstream_protos.transport import connect
 from slotstream_protos.v1 import admin_pb2, admin_pb2_grpc
@@ -34,7 +36,8 @@ class Peer:
 
 
 class Peers:
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, folder: FolderDirectory | None = None) -> None:
+        self._folder = folder
         self._token = token
         self._peers: dict[str, Peer] = {}  # by address
 
@@ -60,7 +63,16 @@ class Peers:
         silent = [p.record.gateway for p, got in zip(peers, answers, strict=True) if got is None]
         return [got for got in answers if got is not None], silent
 
-    async def is_running(self, request_id: str) -> bool:
+    @contextlib.asynccontextmanager
+    async def claim(self, request_id: str) -> AsyncIterator[bool]:
+        """Holds a request's id while it runs. Gives False if another gateway runs that id."""
+        if self._folder is None:
+            yield not await self._is_running(request_id)
+        else:
+            with self._folder.claim(request_id) as claimed:
+                yield claimed
+
+    async def _is_running(self, request_id: str) -> bool:
         """Asks only a gateway that had this id a moment ago, so an ordinary request never waits."""
         holders = (p for p in self._peers.values() if request_id in p.record.request_ids)
         holder = next(holders, None)

@@ -27,7 +27,7 @@ from slotstream.launcher.executors.ray.executor import (
     LoggingActor,
     RayExecutor,
 )
-from slotstream.launcher.executors.ray.gateways import SupervisedGateway
+from slotstream.launcher.executors.ray.gateways import NodeGateway
 from slotstream.launcher.executors.ray.session import cluster_gpus
 from slotstream.launcher.plan import PlacementPlan
 from slotstream.launcher.supervisor import (
@@ -77,10 +77,10 @@ class SupervisorActor(LoggingActor):
             RayExecutor(plan, detached=True), token, settings.hang_seconds
         )
         self._redis = open_directory(settings.redis_url, token) if settings.redis_url else None
-        self._gateways: list[SupervisedGateway] = []
+        self._gateways: list[NodeGateway] = []
         for index in range(settings.gateways):
             name = f"gateway-{index}"
-            self._gateways.append(SupervisedGateway(name, settings, token, self._gateways))
+            self._gateways.append(NodeGateway(name, settings, token, self._gateways))
         # The first gateway is on the head with us, whose address clients know.
         self._gateways[0].node = ray.get_runtime_context().get_node_id()
         self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
@@ -111,8 +111,7 @@ class SupervisorActor(LoggingActor):
 
     async def stop(self) -> None:
         """Lets the running requests finish, and then ends every other actor."""
-        seconds = self._settings.drain_timeout + self._settings.hang_seconds
-        await asyncio.gather(*(each.call("drain", seconds=seconds) for each in self._gateways))
+        await asyncio.gather(*(gateway.drain() for gateway in self._gateways))
         self._stopping.set()
         await self._task
 

@@ -119,6 +119,9 @@ class LoggingActor:
     async def read_log(self) -> list[tuple[int, str]]:
         return await self._log.read()
 
+    async def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
 
 class ActorHandle:
     def __init__(self, handle: Any, title: str) -> None:
