@@ -1,4 +1,4 @@
-"""The real services and gateways, without Ray, in the event loop of a background thread."""
+"""The real services, on the thread executor, and gateways, in a background thread's loop."""
 
 import asyncio
 import contextlib
@@ -7,11 +7,11 @@ import secrets
 import threading
 import time
 
-from cache_daemon import service as cache_service
-from decoder_svc import service as decoder_service
-from encoder_svc import service as encoder_service
 from slotstream.gateway.cluster.directory import ReplicaRecord
 from slotstream.gateway.server import start_gateway
+from slotstream.launcher.executors.thread import ThreadExecutor
+from slotstream.launcher.plan import PlacementPlan, PlannedReplica
+from slotstream.launcher.workers import ROLES
 from slotstream.settings import ModelEntry, Settings
 from slotstream_protos.v1.admin_pb2 import GetStatsRequest
 
@@ -83,21 +83,29 @@ class Stack:
 
 
 class Replica:
+    """Unsupervised, so that what a test breaks stays broken."""
+
     def __init__(self, stack, name, config):
         self._stack = stack
+        self._workers = contextlib.AsyncExitStack()
         self.stopped = False
-        self.cache = stack.run(cache_service.start(config, HOST, stack.token))
-        arguments = config, HOST, stack.token, self.cache.address
-        self.encoder = stack.run(encoder_service.start(*arguments))
-        self.decoder = stack.run(decoder_service.start(*arguments))
-        addresses = self.cache.address, self.encoder.address, self.decoder.address
+        addresses = stack.run(self._start(PlannedReplica(name, config, bundle=0)))
         self.record = ReplicaRecord(name, config.name, *addresses, ready=True)
 
+    async def _start(self, planned):
+        executor = ThreadExecutor(PlacementPlan((planned,), {}), HOST)
+        place, addresses = await executor.locate(planned), []
+        for role in ROLES:
+            spawned = executor.spawn(role, planned.name, role.role, place)
+            worker = await self._workers.enter_async_context(spawned)
+            await worker.call("load")
+            arguments = place.config, place.host, self._stack.token, *addresses[:1]
+            addresses.append((await worker.call("start", 0, *arguments))[0])
+        return addresses
+
     def stop(self):
-        if not self.stopped:
-            self.stopped = True
-            for service in self.decoder, self.encoder, self.cache:
-                self._stack.run(service.stop())
+        self.stopped = True
+        self._stack.run(self._workers.aclose())
 
 
 class Server:
