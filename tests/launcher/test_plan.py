@@ -1,11 +1,13 @@
+import os
 from collections import Counter
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from model_runtime.config import ReplicaConfig
-from slotstream.launcher.plan import MemoryBudgets, place_on, spread
+from slotstream.launcher.plan import MemoryBudgets, place_on, spread, usable_cores
 
 
 def models(*counts, **options):
@@ -68,3 +70,23 @@ def test_cpu_replicas_split_the_memory_and_those_of_one_model_the_cores():
 
 def test_threads_that_were_asked_for_are_kept():
     assert places(spread(models(2, device="cpu", threads=3), 1), 64)[0].config.threads == 3
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 12),
+        ({"cpu.max": "max 100000"}, 12),
+        ({"cpu.max": "450000 100000"}, 4),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 12),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+    ],
+)
+def test_cores_are_limited_by_taskset_and_a_containers_quota(files, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 32 if logical else 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    assert usable_cores(tmp_path) == cores

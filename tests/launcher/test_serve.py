@@ -4,7 +4,6 @@ import contextlib
 import ipaddress
 import os
 import signal
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -12,14 +11,15 @@ import grpc
 import psutil
 import pytest
 
-from slotstream import Client, Segment, SlotstreamError, TextDelta
+from slotstream import Segment, SlotstreamError, TextDelta
 from slotstream_protos.internal import cache_pb2, decoder_pb2, encoder_pb2
 from slotstream_protos.v1 import admin_pb2, models_pb2, speech_pb2, vision_pb2
 from tests.support.processes import (
-    COMMAND,
     READY,
     SPEECH,
     TINY,
+    Server,
+    assert_nothing_is_left,
     assert_sound,
     eventually,
     living,
@@ -33,37 +33,7 @@ from tests.support.processes import (
 
 pytestmark = pytest.mark.isolated
 
-KEYS = {"SLOTSTREAM_API_KEYS": "user-key", "SLOTSTREAM_ADMIN_KEY": "admin-key"}
 LONG = long_recording(3)
-
-
-class Server:
-    def __init__(self, log):
-        self._log = log
-        # One cross slot, so that each window takes over the slot of the one before.
-        options = ["--slots", "1", "--hang-seconds", "10"]
-        with log.open("w") as file:
-            self.process = subprocess.Popen(
-                [*COMMAND, "serve", *TINY, *options],
-                env=os.environ | KEYS,
-                stdout=file,
-                stderr=file,
-            )
-        eventually(lambda: READY.search(self.log()) or self.process.poll() is not None, 180)
-        assert self.process.poll() is None, self.log()
-        self.address = READY.search(self.log())[1]
-        self.client = Client(self.address, api_key="user-key", timeout=120)
-        self.admin = Client(self.address, api_key="admin-key", timeout=120)
-
-    def log(self):
-        return self._log.read_text()
-
-    def replica(self):
-        return self.admin.stats().replicas[0]
-
-    def restarted(self, restarts):
-        replica = self.replica()
-        return replica.ready and replica.restarts == restarts
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +48,8 @@ def servers():
 def served(servers, tmp_path):
     """Shared until a test ends it."""
     if not servers or servers[-1].process.poll() is not None:
-        servers.append(Server(tmp_path / "serve.log"))
+        # One cross slot, so that each window takes over the slot of the one before.
+        servers.append(Server(tmp_path / "serve.log", "--slots", "1"))
     yield servers[-1]
     assert "Traceback" not in servers[-1].log(), servers[-1].log()
 
@@ -95,12 +66,6 @@ def reference(served, known={}):  # noqa: B006
 def actor(name):
     [process] = living(f"ray::{name}Worker")
     return process
-
-
-def assert_nothing_is_left():
-    eventually(lambda: not living(), 15)
-    assert not list(Path(tempfile.gettempdir()).glob("slotstream-*"))
-    assert not list(Path("/dev/shm").iterdir())
 
 
 def test_too_little_memory_is_one_line_and_leaves_nothing():
@@ -225,6 +190,21 @@ def test_sigterm_lets_running_requests_finish_and_refuses_new_ones(served, refer
     assert transcribe_through(terminate, served.client, LONG) == reference["long"]
     assert served.process.wait(30) == 0
     assert not living()
+    assert_nothing_is_left()
+
+
+@pytest.mark.slow
+def test_several_gateways_serve_rays_replicas(tmp_path):
+    server = Server(tmp_path / "serve.log", "--gateways", "2")
+    try:
+        assert [each.gateway for each in server.admin.stats().gateways] == [
+            "gateway-0",
+            "gateway-1",
+        ]
+        assert "morning train" in server.client.transcribe(SPEECH).text
+    finally:
+        server.process.terminate()
+    assert server.process.wait(30) == 0
     assert_nothing_is_left()
 
 

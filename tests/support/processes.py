@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import wave
 from pathlib import Path
@@ -14,7 +15,7 @@ import av
 import numpy as np
 import psutil
 
-from slotstream import Done, Segment, TextDelta
+from slotstream import Client, Done, Segment, TextDelta
 
 ROOT = Path(__file__).parents[2]
 SPEECH = ROOT / "samples" / "speech.flac"
@@ -25,7 +26,37 @@ TINY = [
     *("--model", f"tiny={MODEL}", "--device", "cpu", "--precision", "float32"),
     *("--no-compile", "--no-reuse", "--threads", "1", "--port", "0", "--http-port", "0"),
 ]
+KEYS = {"SLOTSTREAM_API_KEYS": "user-key", "SLOTSTREAM_ADMIN_KEY": "admin-key"}
 READY = re.compile(r"^Slotstream is ready: gRPC on (\S+), HTTP on (\S+)$", re.MULTILINE)
+
+
+class Server:
+    """A warm `slotstream serve` of whisper-tiny, with keys."""
+
+    def __init__(self, log, *options, **environment):
+        self._log = log
+        with log.open("w") as file:
+            self.process = subprocess.Popen(
+                [*COMMAND, "serve", *TINY, "--hang-seconds", "10", *options],
+                env=os.environ | KEYS | environment,
+                stdout=file,
+                stderr=file,
+            )
+        eventually(lambda: READY.search(self.log()) or self.process.poll() is not None, 180)
+        assert self.process.poll() is None, self.log()
+        self.address, self.http = READY.search(self.log()).groups()
+        self.client = Client(self.address, api_key="user-key", timeout=120)
+        self.admin = Client(self.address, api_key="admin-key", timeout=120)
+
+    def log(self):
+        return self._log.read_text()
+
+    def replica(self):
+        return self.admin.stats().replicas[0]
+
+    def restarted(self, restarts):
+        replica = self.replica()
+        return replica.ready and replica.restarts == restarts
 
 
 def slotstream(*arguments, **environment):
@@ -65,6 +96,12 @@ def living(prefix=""):
         if title and title.startswith(prefix) and process.pid not in (1, os.getpid()):
             found.append(process)
     return found
+
+
+def assert_nothing_is_left():
+    eventually(lambda: not living(), 15)
+    assert not list(Path(tempfile.gettempdir()).glob("slotstream-*"))
+    assert not list(Path("/dev/shm").iterdir())
 
 
 def long_recording(repeats):
