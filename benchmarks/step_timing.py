@@ -2,11 +2,13 @@
 
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
 
 from benchmarks.rig import Rig
+from decoder_svc.graphs import Collect
 from decoder_svc.rows import plain_row
 from decoder_svc.runner import ModelRunner
 from decoder_svc.scheduler import ScheduledBatch
@@ -32,9 +34,12 @@ def stepper(runner: ModelRunner, rows: int, windows: int | None = None) -> Calla
     plain = (plain_row(7 + i, POSITION, i, i % (windows or rows), length) for i in range(rows))
     batch = ScheduledBatch(rows=[row._replace(timestamps=1) for row in plain])
 
-    def run() -> object:
-        runner.launch(batch)
-        return runner.collect()
+    in_flight: deque[Collect] = deque()
+
+    def run() -> None:
+        in_flight.append(runner.launch(batch))
+        if len(in_flight) > runner.captured:
+            in_flight.popleft()()
 
     return run
 

@@ -3,12 +3,14 @@
 import contextlib
 import queue
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from decoder_svc.graphs import Collect
 from decoder_svc.jobs import DecodeJob, Job
 from decoder_svc.runner import ModelRunner
-from decoder_svc.scheduler import Scheduler
+from decoder_svc.scheduler import ScheduledBatch, Scheduler
 from model_runtime.tasks import Activity
 
 # A job's first token is reported at once, and later ones this often: a message for every token
@@ -41,6 +43,7 @@ class DecodeEngine:
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None only wakes it.
         self._encoder_busy = False
         self._stopped = False
+        self._in_flight: deque[tuple[ScheduledBatch, Collect]] = deque()
         self._reported: dict[DecodeJob, tuple[int, float]] = {}  # tokens so far, and when
 
     def submit(self, job: Job) -> None:
@@ -62,15 +65,22 @@ class DecodeEngine:
             if not self.scheduler.idle:
                 with self.activity:
                     self.step()
+        self._collect(leave=0)
 
     def step(self) -> None:
         ended = self.scheduler.take_ended()  # Stale rows are dropped here, before launch.
         batch = self.scheduler.schedule()
-        self.runner.launch(batch)
-        self._report(ended)  # While a GPU runs the step.
-        self.scheduler.update(batch, self.runner.collect())
-        self.steps += bool(batch.rows)
-        self.rows += len(batch.rows)
+        self._in_flight.append((batch, self.runner.launch(batch)))
+        self._report(ended)
+        # A GPU runs this batch while the host takes in the last one and prepares the next.
+        self._collect(leave=int(self.runner.captured and batch.predictable))
+
+    def _collect(self, leave: int) -> None:
+        while len(self._in_flight) > leave:
+            batch, collect = self._in_flight.popleft()
+            self.scheduler.update(batch, collect())
+            self.steps += bool(batch.rows)
+            self.rows += len(batch.rows)
 
     def _take_jobs(self) -> None:
         delay = 0.0

@@ -1,6 +1,7 @@
 """Compiles the step, gives it static buffers for each bucket, and captures it as CUDA graphs."""
 
 import bisect
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from decoder_svc.rows import BEST, OUTPUT_WIDTH, Row, SamplerOutput, plain_row, write_rows
 from decoder_svc.step import StepState, step
+from model_runtime.devices import Capture
 from model_runtime.kernels.native import cache_folder
 
 Step = Callable[[StepState, Tensor], Tensor]
@@ -55,28 +57,14 @@ def _keep_input_guards(guards: list[Any]) -> list[bool]:
     return [guard.name == "inputs" or guard.guard_type == "SHAPE_ENV" for guard in guards]
 
 
-Launch = Callable[[], None]
-# Records what a function launches, and returns a function that launches the same again.
-Capture = Callable[[Launch], Launch]
+# Waits for a launched step, and for all that its thread launched before it.
+Collect = Callable[[], list[SamplerOutput]]
 
 
 def bucket_sizes(max_rows: int) -> list[int]:
     """1, 2, 4, 8, 12, 16, 24, 32, 48, ...: beyond the first few, under a third is spare."""
     sizes = {1, 2, 4} | {size << shift for size in (8, 12) for shift in range(16)}
     return [*sorted(size for size in sizes if size < max_rows), max_rows]
-
-
-class CudaCapture:
-    """Graphs never run at once, so they share one memory pool."""
-
-    def __init__(self) -> None:
-        self._memory = torch.cuda.graph_pool_handle()
-
-    def __call__(self, launch: Launch) -> Launch:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"):
-            launch()
-        return graph.replay
 
 
 class _Bucket:
@@ -96,44 +84,48 @@ class _Bucket:
         self.staged = staged.numpy()
         self.results = results.numpy()
 
+    def read(self, rows: Sequence[Row[float]]) -> list[SamplerOutput]:
+        outputs = []
+        for i, (token, logprob, probe) in enumerate(self.results[: len(rows), :3].tolist()):
+            best = []
+            if rows[i].in_beam:
+                tokens, logprobs = self.results[i, 3:].reshape(2, BEST).tolist()
+                best = list(zip(map(int, tokens), logprobs, strict=True))
+            outputs.append(SamplerOutput(int(token), logprob, probe, best))
+        return outputs
+
 
 class GraphRunner:
-    """Runs steps. `launch` does not wait for a GPU; `collect` does."""
+    """Runs steps. Captured, it takes two sets of buffers in turn, so two steps may be in flight."""
 
     def __init__(
         self, state: StepState, step: Step, sizes: Sequence[int], capture: Capture | None = None
     ) -> None:
-        self._on_gpu = state.kv_cache.self_kv.is_cuda
+        self._runtime = state.model.runtime
         self._sizes = sizes
         self._spare = plain_row(0, 0, state.kv_cache.scratch_self, state.kv_cache.scratch_cross, 1)
-        self._buckets = [_Bucket(state, step, size) for size in sizes]
-        self._launched: tuple[_Bucket, Sequence[Row[float]]] = self._buckets[0], ()
-        # Largest first, so that the smaller graphs fit in the memory that it leaves. Without
-        # graphs, a size or two warm up them all.
-        for bucket in reversed(self._buckets if capture else self._buckets[:2]):
-            write_rows([self._spare], bucket.staged)
-            bucket.launch()  # Compilers and libraries set themselves up outside the capture.
-            if capture:
-                bucket.launch = capture(bucket.launch)
-        self.collect()
+        sets = [[_Bucket(state, step, size) for size in sizes] for _ in range(2 if capture else 1)]
+        self._sets = itertools.cycle(sets)
+        for buckets in sets:
+            # Largest first, so that the smaller graphs fit in the memory that it leaves. Without
+            # graphs, a size or two warm up them all.
+            for bucket in reversed(buckets if capture else buckets[:2]):
+                write_rows([self._spare], bucket.staged)
+                bucket.launch()  # Compilers and libraries set themselves up outside the capture.
+                if capture:
+                    bucket.launch = capture(bucket.launch)
+        self._runtime.synchronize()
 
-    def launch(self, rows: Sequence[Row[float]]) -> None:
-        bucket = self._buckets[bisect.bisect_left(self._sizes, len(rows))]
-        spares = [self._spare] * (len(bucket.results) - len(rows))
-        write_rows([*rows, *spares], bucket.staged)
-        bucket.launch()
-        self._launched = bucket, rows
+    def launch(self, rows: Sequence[Row[float]]) -> Collect:
+        """Does not wait for a GPU."""
+        bucket = next(self._sets)[bisect.bisect_left(self._sizes, len(rows))]
+        if rows:
+            write_rows([*rows, *[self._spare] * (len(bucket.results) - len(rows))], bucket.staged)
+            bucket.launch()
+        wait = self._runtime.record_event()
 
-    def collect(self) -> list[SamplerOutput]:
-        """Returns when all that this thread has launched is done."""
-        if self._on_gpu:
-            torch.cuda.current_stream().synchronize()
-        (bucket, rows), self._launched = self._launched, (self._buckets[0], ())
-        outputs = []
-        for i, (token, logprob, probe) in enumerate(bucket.results[: len(rows), :3].tolist()):
-            best = []
-            if rows[i].in_beam:
-                tokens, logprobs = bucket.results[i, 3:].reshape(2, BEST).tolist()
-                best = list(zip(map(int, tokens), logprobs, strict=True))
-            outputs.append(SamplerOutput(int(token), logprob, probe, best))
-        return outputs
+        def collect() -> list[SamplerOutput]:
+            wait()
+            return bucket.read(rows)
+
+        return collect

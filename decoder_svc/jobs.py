@@ -99,6 +99,7 @@ class Job:
     state: JobState = JobState.PREFILL
     error: Exception | None = None  # why it failed
     cancelled: bool = False
+    in_flight: int = 0  # batches with work of its that are launched and not yet collected
 
     def __post_init__(self) -> None:
         if not self.lease.cross_length:
@@ -107,6 +108,12 @@ class Job:
     @property
     def complete(self) -> bool:
         return self.state is JobState.FINISHED
+
+    @property
+    def active(self) -> bool:
+        """Whether more may be launched for it."""
+        going = self.state is JobState.DECODE or self.state is JobState.PREFILL
+        return going and not self.cancelled and not self.lease.revoked
 
     def cancel(self) -> None:
         """Any thread may call this. The job leaves before the next step."""
@@ -149,7 +156,7 @@ class DecodeJob(Job):
         self.probe_probability: float | None = None
         self.forks: list[tuple[int, int]] = []  # to be made before its next rows
         room = spec.max_target_positions - len(prompt)
-        limit = min(params.max_new_tokens or room, room)
+        self.max_new_tokens = limit = min(params.max_new_tokens or room, room)
         self.search = (
             BeamSearch(slots, spec.eos_token_id, limit, params.length_penalty)
             if params.num_beams > 1

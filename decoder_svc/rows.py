@@ -15,6 +15,8 @@ T = TypeVar("T")
 BEST = 2 * MAX_BEAMS
 # Tokens of a prompt that `extend` runs between two steps.
 EXTEND_TOKENS = 64
+# As a row's token: the one that the step before sampled, which the host has not seen yet.
+PENDING = -1
 
 
 class Row(NamedTuple, Generic[T]):

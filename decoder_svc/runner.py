@@ -7,9 +7,8 @@ from cache_daemon.kv_cache import KVCache
 from decoder_svc import selftest
 from decoder_svc.alignment import watch_chunk
 from decoder_svc.graphs import (
-    Capture,
+    Collect,
     CompiledStep,
-    CudaCapture,
     GraphRunner,
     Step,
     bucket_sizes,
@@ -17,12 +16,11 @@ from decoder_svc.graphs import (
 )
 from decoder_svc.jobs import AlignJob
 from decoder_svc.layers import DecoderModel
-from decoder_svc.rows import SamplerOutput
 from decoder_svc.sampling.logits_processors import LogitsProcessorState
 from decoder_svc.scheduler import ScheduledBatch
 from decoder_svc.step import StepState, extend, fork, step
 from model_runtime.config import PROMPT_ROWS
-from model_runtime.devices import Runtime
+from model_runtime.devices import Capture, CudaCapture, Runtime
 from model_runtime.kernels.backends import REFERENCE, Backend
 from model_runtime.kernels.native import compiler
 
@@ -49,10 +47,14 @@ class ModelRunner:
         self._graphs = self._unpadded(self.state, step)
 
     @property
+    def captured(self) -> bool:
+        return self.mode == "cuda-graphs"
+
+    @property
     def recompilations(self) -> int:
         return self._compiled.compilations - self._warm_compilations if self._compiled else 0
 
-    def launch(self, batch: ScheduledBatch) -> None:
+    def launch(self, batch: ScheduledBatch) -> Collect:
         state = self.state
         for job in batch.new_suppressions:
             params = job.params
@@ -64,11 +66,7 @@ class ModelRunner:
                 aligning.chunks.append(watch_chunk(state, aligning, chunk))
             case _, chunk:
                 extend(state, chunk)
-        if batch.rows:
-            self._graphs.launch(batch.rows)
-
-    def collect(self) -> list[SamplerOutput]:
-        return self._graphs.collect()
+        return self._graphs.launch(batch.rows)
 
     def use_kernel(self, backend: Backend) -> None:
         try:
@@ -93,7 +91,8 @@ class ModelRunner:
         try:
             sizes = bucket_sizes(self._max_rows)
             buckets = GraphRunner(self.state, self._step, sizes, capture)
-            counts = [smaller + 1 for smaller in [0, *sizes[:-1]]]  # Every graph, with spare rows.
+            # Both graphs of every bucket, with spare rows.
+            counts = [smaller + 1 for smaller in [0, *sizes[:-1]] for _ in range(2)]
             eager = self._unpadded(self.state, step)
             selftest.check_steps(buckets, eager, self.state, counts)
         except Exception as error:

@@ -3,6 +3,9 @@
 Jobs join and leave between steps. The scheduler remembers which tokens each self slot holds, so
 that a position which any slot of a lease has computed is kept or copied. Only a prompt's last
 position is run again, for its logits.
+
+A batch may be scheduled while the one before is in flight. Its rows then take their tokens on the
+device, and a sequence that turns out to have ended has one row too many, which is ignored.
 """
 
 import math
@@ -11,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from decoder_svc.jobs import AlignJob, DecodeJob, Job, JobState, Probe
-from decoder_svc.rows import EXTEND_TOKENS, PrefillChunk, Row, SamplerOutput
+from decoder_svc.rows import EXTEND_TOKENS, PENDING, PrefillChunk, Row, SamplerOutput
 from decoder_svc.sampling.beam_search import common_length
 from model_runtime.config import PROMPT_ROWS, InvalidInput
 
@@ -31,6 +34,11 @@ class ScheduledBatch:
     extend: tuple[Job, PrefillChunk] | None = None
     rows: list[Row[float]] = field(default_factory=list)
     owners: list[tuple[DecodeJob, slice]] = field(default_factory=list)  # of the rows
+
+    @property
+    def predictable(self) -> bool:
+        """Whether the next batch can be scheduled without this one's outputs. Beams need them."""
+        return bool(self.rows) and all(job.params.num_beams == 1 for job, _ in self.owners)
 
 
 @dataclass
@@ -78,9 +86,7 @@ class Scheduler:
     def take_ended(self) -> list[Job]:
         """Removes what is complete, failed, cancelled or stale. No job leaves any other way."""
         ended = [
-            job
-            for job in self._waiting + self._running
-            if job.complete or job.error or job.cancelled or job.lease.revoked
+            job for job in self._waiting + self._running if not job.active and not job.in_flight
         ]
         for job in ended:
             (self._running if job in self._running else self._waiting).remove(job)
@@ -88,31 +94,34 @@ class Scheduler:
 
     def schedule(self) -> ScheduledBatch:
         batch = ScheduledBatch()
-        for decoding in self.decoding():
-            self._schedule_decode(decoding, batch)
+        for job in self._running:
+            if isinstance(job, DecodeJob) and job.active and self._is_prefilled(job):
+                self._schedule_decode(job, batch)
         for job in list(self._waiting):
             if not any(self._holds_up(other, job) for other in self._running):
                 self._start(job, batch)
         for job in self._running:
-            if job.state is JobState.PREFILL:
+            if job.state is JobState.PREFILL and job.active and not self._is_prefilled(job):
                 self._schedule_prefill(job, batch)
         return batch
 
     def update(self, batch: ScheduledBatch, outputs: Sequence[SamplerOutput]) -> None:
-        self.positions += len(batch.rows)
-        for row in batch.rows:
-            self._slots[int(row.self_slot)].tokens.append(int(row.token))
+        """Takes the batches in the order in which they were scheduled."""
         if batch.extend:
             job, chunk = batch.extend
-            self.positions += len(chunk.tokens)
-            self._slots[chunk.self_slot].tokens += chunk.tokens
+            job.in_flight -= 1
             if chunk.start + len(chunk.tokens) == len(job.prompt):  # Only alignment gets here.
                 job.state = JobState.FINISHED
         for job, place in batch.owners:
+            job.in_flight -= 1
             try:
-                self._update(job, batch.rows[place], outputs[place])
+                if job.active:
+                    self._update(job, batch.rows[place], outputs[place])
             except (InvalidInput, ArithmeticError) as error:
                 job.state, job.error = JobState.FAILED, error
+
+    def _is_prefilled(self, job: Job) -> bool:
+        return len(self._slots[job.slots[0]].tokens) >= len(job.prompt)
 
     def _update(
         self, job: DecodeJob, rows: Sequence[Row[float]], outputs: Sequence[SamplerOutput]
@@ -120,14 +129,16 @@ class Scheduler:
         # The probe is taken before any logits processor, so only the model itself can spoil it.
         if any(math.isnan(output.probe_probability) for output in outputs):
             raise ArithmeticError("the model's numbers overflowed; serve it in bfloat16 or float32")
+        contents = self._slots[job.slots[0]]
         if job.state is JobState.PREFILL:
-            contents = self._slots[job.slots[0]]
             for row, output in zip(rows, outputs, strict=True):
                 if job.probe and job.probe.position == row.position:
                     job.probe_probability = contents.probes[job.probe] = output.probe_probability
-            if len(contents.tokens) < len(job.prompt):
+            if rows[-1].position + 1 < len(job.prompt):
                 return
             outputs = outputs[-1:]
+        if contents.tokens[-1] == PENDING:
+            contents.tokens[-1] = outputs[0].token
         job.forks = job.search.advance(outputs)
         job.state = JobState.FINISHED if job.search.result else JobState.DECODE
 
@@ -167,6 +178,11 @@ class Scheduler:
         self._slots[target] = self._slots[source].prefix(length)
 
     def _schedule_decode(self, job: DecodeJob, batch: ScheduledBatch) -> None:
+        if job.in_flight:
+            position = len(self._slots[job.slots[0]].tokens)
+            if position + 1 - len(job.prompt) < job.max_new_tokens:
+                self._add_rows(job, [(PENDING, position, job.slots[0])], batch)
+            return
         beams = job.search.live
         position = len(job.prompt) + len(beams[0].tokens) - 1
         for source, target in job.forks:
@@ -178,19 +194,27 @@ class Scheduler:
         start = len(self._slots[slot].tokens)
         if isinstance(job, DecodeJob) and len(job.prompt) - start <= PROMPT_ROWS:
             end = min(len(job.prompt), start + self.max_rows - len(batch.rows))
-            self._add_rows(job, [(job.prompt[i], i, slot) for i in range(start, end)], batch)
+            if end > start:
+                self._add_rows(job, [(job.prompt[i], i, slot) for i in range(start, end)], batch)
         elif batch.extend is None:  # One chunk a step, so that the others' tokens keep coming.
             whole = isinstance(job, AlignJob)
             end = len(job.prompt) if whole else _first_output(job, self._slots[slot])
             tokens = job.prompt[start : min(end, start + EXTEND_TOKENS)]
             cross = job.lease.cross_slot, job.lease.cross_length
             batch.extend = job, PrefillChunk(tokens, start, slot, *cross)
+            self._slots[slot].tokens += tokens
+            self.positions += len(tokens)
+            job.in_flight += 1
 
     def _add_rows(
         self, job: DecodeJob, places: list[tuple[int, int, int]], batch: ScheduledBatch
     ) -> None:
         batch.owners.append((job, slice(len(batch.rows), len(batch.rows) + len(places))))
         batch.rows += (job.row(*place, self._scratch_slot) for place in places)
+        for token, _, slot in places:
+            self._slots[slot].tokens.append(token)
+        self.positions += len(places)
+        job.in_flight += 1
 
 
 def _first_output(job: Job, contents: _Contents) -> int:

@@ -3,7 +3,7 @@
 import torch
 
 from decoder_svc.graphs import GraphRunner
-from decoder_svc.rows import SamplerOutput, plain_row
+from decoder_svc.rows import PENDING, SamplerOutput, plain_row
 from decoder_svc.step import StepState
 from model_runtime.kernels.backends import REFERENCE, Backend
 from model_runtime.kernels.plain import to_cache
@@ -63,14 +63,15 @@ def check_steps(ours: GraphRunner, eager: GraphRunner, state: StepState, counts:
             # Rows that meet in one place must be equal. Position 0 is the spare rows'.
             position, slot = 1 + (i // 2 + count) % _LENGTH, (i + 1) % 2
             token = (101 * position + 37 * slot + count) % spec.vocab_size
+            token = PENDING if position % 4 == 1 else token
             cross_slot = kv_cache.scratch_cross + (slot + i // 2) % 2
             length = max(spec.max_source_positions // (1 + (i // 2 + slot) % 4), 1)
             row = plain_row(token, position, kv_cache.scratch_self + slot, cross_slot, length)
             rows.append(row._replace(in_beam=1))  # For its best tokens.
         outputs = []
         for way in (ours, eager):
-            way.launch(rows)
-            outputs.append(way.collect())
+            state.processors.sampled[kv_cache.scratch_self :] = count % spec.vocab_size
+            outputs.append(way.launch(rows)())
         error = torch.tensor(list(map(_difference, *outputs))).max().item()
         if not error <= tolerance:
             raise SelfTestError(f"with {count} rows it differs from the eager step by {error:.3g}")

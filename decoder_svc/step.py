@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cache_daemon.kv_cache import KVCache
 from decoder_svc.layers import DecoderModel
-from decoder_svc.rows import BEST, INTEGER_FIELDS, PrefillChunk, Row
+from decoder_svc.rows import BEST, INTEGER_FIELDS, PENDING, PrefillChunk, Row
 from decoder_svc.sampling.logits_processors import LogitsProcessorState, process_logits
 from decoder_svc.sampling.sampler import best_tokens, choose
 from model_runtime.kernels.backends import Backend
@@ -47,9 +47,15 @@ def step(state: StepState, inputs: Tensor) -> Tensor:
     def attend_cross(layer: int, queries: Tensor) -> Tensor:
         return backend.attend(queries, cross_kv, layer, row.cross_slot, row.cross_length, True)
 
-    state.processors.tokens[row.self_slot, row.position] = row.token
-    logits = model.compute_logits(model.forward(row.token, row.position, attend_self, attend_cross))
-    return _next_tokens(state, logits, Row(*[field[:, None] for field in row]))
+    sampled = state.processors.sampled
+    before = sampled[row.self_slot, (row.position - 1).clamp(min=0)]
+    tokens = torch.where(row.token == PENDING, before, row.token)
+    state.processors.tokens[row.self_slot, row.position] = tokens
+    logits = model.compute_logits(model.forward(tokens, row.position, attend_self, attend_cross))
+    outputs = _next_tokens(state, logits, Row(*[field[:, None] for field in row]))
+    # A row that overflowed may choose a token beyond the vocabulary.
+    sampled[row.self_slot, row.position] = outputs[:, 0].long().clamp(0, model.spec.vocab_size - 1)
+    return outputs
 
 
 def _next_tokens(state: StepState, logits: Tensor, row: Row[Tensor]) -> Tensor:

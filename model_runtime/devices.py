@@ -1,5 +1,6 @@
 """Where a replica computes, and in which number formats."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import psutil
@@ -18,6 +19,10 @@ CPU_FEATURES = {
     "avx2": _AVX2,
     "neon": ("neon", "dot"),
 }
+
+Launch = Callable[[], None]
+# Records what a function launches, and returns a function that launches the same again.
+Capture = Callable[[Launch], Launch]
 
 
 @dataclass(frozen=True)
@@ -57,10 +62,30 @@ class Runtime:
     def uuid(self) -> str:
         return str(torch.cuda.get_device_properties(self.device).uuid) if self.is_cuda else "cpu"
 
+    def record_event(self) -> Callable[[], None]:
+        """Returns a function that waits until all can see what this thread has launched so far."""
+        if not self.is_cuda:
+            return lambda: None
+        event = torch.cuda.Event()
+        event.record()
+        return event.synchronize
+
     def synchronize(self) -> None:
-        """Returns when all that this process has launched is visible to the others."""
-        if self.is_cuda:
-            torch.cuda.synchronize(self.device)
+        self.record_event()()
+
+
+class CudaCapture:
+    """Captures CUDA graphs that never run at once, and so share one memory pool."""
+
+    def __init__(self) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(priority=torch.cuda.current_stream().priority)
+
+    def __call__(self, launch: Launch) -> Launch:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._memory, self._stream, "thread_local"):
+            launch()
+        return graph.replay
 
 
 def cuda_device_count() -> int:

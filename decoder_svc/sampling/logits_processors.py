@@ -20,6 +20,7 @@ class LogitsProcessorState:
     tokens are the checkpoint's own, and serve every job that has no others."""
 
     tokens: Tensor  # [slots, positions]
+    sampled: Tensor  # [slots, positions]: the token that was chosen to follow each
     # Added to the logits: 0 or -inf. [slots, padded_vocab]
     suppressed: Tensor
     # Each phrase's last token first, then NO_TOKEN. [slots, MAX_PHRASES, MAX_PHRASE_TOKENS]
@@ -33,8 +34,10 @@ class LogitsProcessorState:
         suppressed[[t for t in spec.suppress_tokens if t < spec.vocab_size]] = -torch.inf
         # The processors send what they do not suppress to the last logit, which is no token.
         begin_suppressed = [*spec.begin_suppress_tokens, padded_vocab(spec) - 1]
+        tokens = torch.zeros((slots, spec.max_target_positions), dtype=torch.int64, device=device)
         return cls(
-            tokens=torch.zeros(slots, spec.max_target_positions, dtype=torch.int64, device=device),
+            tokens=tokens,
+            sampled=tokens.clone(),
             suppressed=suppressed.to(device).repeat(slots, 1),
             phrases=torch.full((slots, MAX_PHRASES, MAX_PHRASE_TOKENS), NO_TOKEN, device=device),
             begin_suppressed=torch.tensor(begin_suppressed, device=device),

@@ -54,6 +54,48 @@ def test_replayed_steps_give_the_eager_tokens_and_spare_rows_harm_no_slot(toy, e
     assert torch.equal(toy.kv_cache.cross_kv, cross)
 
 
+@pytest.fixture
+def captured(toy, eager, few_buckets):
+    runner = ModelRunner(toy.model, toy.kv_cache)
+    runner.use_graphs(trace_once)
+    assert runner.captured
+    return runner
+
+
+def test_a_step_that_is_launched_ahead_changes_no_text_and_outlives_no_job(toy, captured):
+    eos = toy.spec.eos_token_id
+    params = {"allowed_tokens": (eos, 120, 121, 122), "temperature": 50.0, "max_new_tokens": 12}
+    requests = [(i % 4, toy.prompt, params | {"seed": i}) for i in range(8)]
+    expected = toy.run(*make_jobs(toy, requests))
+    assert len({len(text) for text in expected}) > 2  # They end where the host cannot foresee.
+    toy.use(captured)
+    jobs, scheduler = make_jobs(toy, requests), toy.engine.scheduler
+    for job in jobs:
+        scheduler.add(job)
+    toy.engine.step()
+    assert all(job.in_flight == 1 and not job.search.live[0].tokens for job in jobs)
+    while not scheduler.idle:
+        toy.engine.step()
+        assert not any(output.last and output.job.in_flight for output in toy.reports)
+    assert [[t for o in toy.reports if o.job is job for t in o.tokens] for job in jobs] == expected
+
+    # What the slot holds is known, although the host never sent it.
+    job, text = max(zip(jobs, expected, strict=True), key=lambda pair: len(pair[1]))
+    toy.run(toy.job(job.lease, [*toy.prompt, *text], max_new_tokens=1))
+    assert scheduler.reused_positions == len(toy.prompt) + len(text) - 1
+
+
+def test_a_revoked_job_ends_only_after_its_step_in_flight(toy, captured):
+    toy.use(captured)
+    toy.engine.scheduler.add(job := toy.job(toy.lease(0, [0]), toy.prompt, min_new_tokens=50))
+    toy.engine.step()
+    job.lease.revoked, launched = True, toy.engine.scheduler.positions
+    toy.engine.step()
+    assert not toy.reports and not job.in_flight
+    toy.engine.step()
+    assert toy.reports[-1].last and toy.engine.scheduler.positions == launched
+
+
 def test_a_value_frozen_by_capture_fails_the_self_test_loudly(
     toy, eager, few_buckets, monkeypatch, caplog
 ):

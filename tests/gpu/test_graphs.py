@@ -5,13 +5,14 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.oracle import Oracle
 from benchmarks.random_models import random_media, start_prompt
 from benchmarks.rig import Rig
-from benchmarks.step_timing import stepper
 from decoder_svc.alignment import align
-from decoder_svc.graphs import CudaCapture
 from decoder_svc.jobs import align_job
+from decoder_svc.rows import plain_row
 from decoder_svc.runner import ModelRunner
+from decoder_svc.scheduler import ScheduledBatch
 from encoder_svc.layers import EncoderInput
 from model_runtime.checkpoint import open_checkpoint
+from model_runtime.devices import CudaCapture
 from tests.support.decoding import assert_logprobs_match, expected_tokens, make_jobs, mixed_requests
 
 pytestmark = pytest.mark.gpu
@@ -54,7 +55,7 @@ def test_float32_graphs_give_transformers_tokens(folder, windows, oracle, encode
 
     fallback = ModelRunner(rig.model, rig.kv_cache)  # What runs if the kernel fails its self-test.
     fallback.use_graphs(CudaCapture())
-    assert (fallback.mode, fallback.decoder.attention.name) == ("cuda-graphs", "reference")
+    assert (fallback.mode, fallback.state.backend.attention) == ("cuda-graphs", "reference")
     rig.use(fallback)
     assert rig.run(*make_jobs(rig, requests), gap=2) == expected
 
@@ -96,7 +97,11 @@ def test_compiled_rules_give_the_eager_rules_tokens(half):
 
 
 def test_a_step_is_one_graph_with_one_copy_each_way_and_no_new_memory(half):
-    step = stepper(half.runner, rows=3)
+    batch = ScheduledBatch(rows=[plain_row(7, 0, slot, slot, 9) for slot in range(3)])
+
+    def step():
+        half.runner.launch(batch)()
+
     step()
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as trace:
