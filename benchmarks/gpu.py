@@ -24,7 +24,11 @@ from decoder_svc.runner import ModelRunner
 from model_runtime.checkpoint import Checkpoint, open_checkpoint
 from model_runtime.config import ReplicaConfig
 
-_MODELS = {"whisper": random_models.whisper_turbo, "blip": random_models.blip_large}
+_MODELS = {
+    "whisper": random_models.whisper_turbo,
+    "canary": random_models.canary_large,
+    "blip": random_models.blip_large,
+}
 _ROWS = (1, 2, 4, 8, 16, 32, 64)
 _TOKENS = {"min_new_tokens": 32, "max_new_tokens": 32}
 _STREAMS = 64
@@ -99,7 +103,7 @@ def time_requests(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(_MODELS), help="whisper, blip, or both")
+    parser.add_argument("models", nargs="*", default=list(_MODELS), help="whisper, canary or blip")
     names = parser.parse_args().models
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA device")

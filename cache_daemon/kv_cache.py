@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
@@ -51,11 +52,15 @@ class KVCacheLayout:
         def shape(slots: int, positions: int, dtype: torch.dtype) -> tuple[int, ...]:
             decoder = spec.decoder
             width = decoder.head_dim + (SCALE_BYTES if dtype == torch.int8 else 0)
-            return decoder.num_layers, 2, slots + SCRATCH_SLOTS, decoder.num_heads, positions, width
+            return decoder.num_layers, 2, slots, decoder.num_heads, positions, width
 
+        positions = spec.max_source_positions
+        if spec.time_map_heads:  # A window's time map, in float16, follows its keys and values.
+            one = shape(1, 1, runtime.cross_dtype)
+            positions += math.ceil(2 * positions**2 / _bytes_of(one, runtime.cross_dtype))
         return cls(
-            shape(cross_slots, spec.max_source_positions, runtime.cross_dtype),
-            shape(self_slots, spec.max_target_positions, runtime.cache_dtype),
+            shape(cross_slots + SCRATCH_SLOTS, positions, runtime.cross_dtype),
+            shape(self_slots + SCRATCH_SLOTS, spec.max_target_positions, runtime.cache_dtype),
             runtime.cross_dtype,
             runtime.cache_dtype,
         )
@@ -109,8 +114,27 @@ class KVCache:
     def scratch_self(self) -> int:
         return self.self_kv.shape[2] - SCRATCH_SLOTS
 
-    def as_cache(self, cross_slots: slice, self_slots: slice, length: int) -> "EncoderDecoderCache":
-        """Returns these slots as transformers' static cache, with `length` tokens in it.
+    def write_time_maps(self, spec: ModelSpec, slots: Tensor, time_maps: Tensor) -> None:
+        """Keeps each of [slots, positions, positions] beyond the positions that any row reads."""
+        room, spare = self._time_map_room(spec), spec.max_source_positions - time_maps.shape[1]
+        data = F.pad(time_maps.half(), (0, spare, 0, spare)).flatten(1).view(torch.uint8)
+        data = F.pad(data, (0, room[0].numel() - data.shape[1]))
+        room[slots] = data.unflatten(1, room.shape[1:])
+
+    def read_time_map(self, spec: ModelSpec, slot: int, length: int) -> Tensor:
+        """Returns float32 [length, length]."""
+        most = spec.max_source_positions
+        data = self._time_map_room(spec)[slot].flatten()[: 2 * most**2]
+        return data.view(torch.float16).view(most, most)[:length, :length].float()
+
+    def _time_map_room(self, spec: ModelSpec) -> Tensor:
+        """Returns the bytes after each cross slot's keys and values, as [slots, ...]."""
+        return self.cross_kv[..., spec.max_source_positions :, :].view(torch.uint8).movedim(2, 0)
+
+    def as_cache(
+        self, cross_slots: slice, self_slots: slice, length: int, cross_length: int
+    ) -> "EncoderDecoderCache":
+        """Returns these slots as transformers' static cache, filled to these lengths.
 
         Nothing is copied, except that int8 cross slots become floats.
         """
@@ -124,9 +148,9 @@ class KVCache:
                 layer.cumulative_length += filled
             return Cache(layers=list(layers))
 
-        cross = from_cache(self.cross_kv[:, :, cross_slots], self.self_kv.dtype)
+        cross = from_cache(self.cross_kv[:, :, cross_slots, :, :cross_length], self.self_kv.dtype)
         return EncoderDecoderCache(
-            wrap(self.self_kv[:, :, self_slots], length), wrap(cross, cross.shape[4])
+            wrap(self.self_kv[:, :, self_slots], length), wrap(cross, cross_length)
         )
 
     def leave_mark(self, owner: str, epoch: str) -> None:

@@ -80,7 +80,7 @@ def unused_in_container(root: Path) -> int:
 
 def _parameters(spec: ModelSpec) -> int:
     encoder, decoder = spec.encoder, spec.decoder
-    encoder_layer = encoder.hidden_size * (4 * encoder.hidden_size + 2 * encoder.intermediate_size)
+    encoder_layer = spec.encoder_layer_parameters
     decoder_layer = decoder.hidden_size * (
         6 * decoder.hidden_size + 2 * encoder.hidden_size + 2 * decoder.intermediate_size
     )

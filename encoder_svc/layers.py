@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cache_daemon.kv_cache import KVCache
+from model_runtime.config import SAMPLE_RATE, InvalidInput
 from model_runtime.kernels.backends import Backend
 from model_runtime.layers import LayerNorm, Linear
 
@@ -23,12 +24,14 @@ class EncoderOutput:
     hidden_states: Tensor  # [windows, positions, hidden_size]
     lengths: Sequence[int]  # the positions of its cross slot that each window fills
     exact: bool = True  # False: some of them are not computed, but stand-ins
+    time_maps: Tensor | None = None  # [windows, positions, positions]; see ModelSpec
 
     def select(self, windows: Sequence[int]) -> "EncoderOutput":
         if len(windows) == len(self.lengths):
             return self
         lengths = [self.lengths[i] for i in windows]
-        return EncoderOutput(self.hidden_states[list(windows)], lengths, self.exact)
+        time_maps = None if self.time_maps is None else self.time_maps[list(windows)]
+        return EncoderOutput(self.hidden_states[list(windows)], lengths, self.exact, time_maps)
 
 
 class EncoderModel(Protocol):
@@ -83,13 +86,13 @@ class CrossProjection:
     """The encoder's last norm, and each decoder layer's keys and values of its output."""
 
     backend: Backend
-    norm: LayerNorm
+    norm: LayerNorm | None
     layers: Sequence[Linear]
 
     def write(self, x: Tensor, kv_cache: KVCache, slots: Sequence[int]) -> None:
         """Fills the first positions of a slot from each window of [windows, positions, hidden]."""
         windows, positions, _ = x.shape
-        rows = self.norm(x).flatten(0, 1)
+        rows = (self.norm(x) if self.norm else x).flatten(0, 1)
         cross_kv = kv_cache.cross_kv
         for i, (project, layer) in enumerate(zip(self.layers, cross_kv, strict=True)):
             projected = project(rows).view(windows, positions, 2, layer.shape[2], -1)
@@ -99,3 +102,9 @@ class CrossProjection:
                     self.backend.store(keys_values[:, 0], keys_values[:, 1], cross_kv, i, *where)
                 else:
                     layer[:, slot, :, :positions] = keys_values.permute(1, 2, 0, 3)
+
+
+def check_audio(window: EncoderInput, max_samples: int) -> None:
+    if len(window.media) % 4 or len(window.media) > 4 * max_samples:
+        seconds = max_samples // SAMPLE_RATE
+        raise InvalidInput(f"a window of audio is up to {seconds} s of float32 samples at 16 kHz")

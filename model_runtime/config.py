@@ -1,5 +1,7 @@
 """What a model and its replica are: shapes, special tokens, limits and options. No torch."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -21,7 +23,8 @@ MAX_PHRASE_TOKENS = 8
 # Suppressed phrases of more than one token, for each sequence.
 MAX_PHRASES = 64
 # The end of a prompt that runs as rows of a step; `extend` takes what comes before.
-PROMPT_ROWS = 8
+PROMPT_ROWS = 12
+_MOST_GUESSED_HEADS = 48  # Alignment keeps about 1 MB for each.
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,20 @@ class TransformerConfig:
     @property
     def head_dim(self) -> int:
         return self.hidden_size // self.num_heads
+
+    def existing_heads(self, named: Sequence[Sequence[int]]) -> tuple[tuple[int, int], ...]:
+        """Returns the named (layer, head) pairs if all exist, or else none."""
+        exist = all(layer < self.num_layers and head < self.num_heads for layer, head in named)
+        return tuple((layer, head) for layer, head in named) if exist else ()
+
+    def alignment_heads(self, named: Sequence[Sequence[int]]) -> tuple[tuple[int, int], ...]:
+        """Returns the named heads if all exist, or else heads of the upper half."""
+        if existing := self.existing_heads(named):
+            return existing
+        # A distilled model often keeps its teacher's list, which says nothing about its own heads.
+        upper_half = range(self.num_layers // 2, self.num_layers)
+        heads = [(layer, head) for layer in upper_half for head in range(self.num_heads)]
+        return tuple(heads[:: math.ceil(len(heads) / _MOST_GUESSED_HEADS)])
 
 
 @dataclass(frozen=True)
@@ -55,13 +72,22 @@ class ModelSpec:
     decoder: TransformerConfig
     vocab_size: int
     max_target_positions: int  # positions of a self slot
-    max_source_positions: int  # positions of a cross slot
+    max_source_positions: int  # of the encoder's output
     decoder_start_token_id: int
     eos_token_id: int
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
     timestamps: Timestamps | None = None
     alignment_heads: tuple[tuple[int, int], ...] = ()  # (layer, head)
+    median_filter_width: int = 7  # in positions, of the alignment's smoothing
+    # Some encoders move speech away from the position at which it was heard. These of their heads
+    # do so. Their mean weights are a window's time map, which leads from position to time.
+    time_map_heads: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def encoder_layer_parameters(self) -> int:
+        width = self.encoder.hidden_size
+        return width * (4 * width + 2 * self.encoder.intermediate_size)
 
     @property
     def text_token_ids(self) -> range:
@@ -82,10 +108,16 @@ class SpeechSpec(ModelSpec):
     seconds_per_position: float  # of the encoder's output
     languages: dict[str, int]  # token by code, such as "en"; empty if it knows only English
     translates: bool
+    reads_context: bool = True  # Earlier text, such as a prompt or hotwords, guides it.
+
+    @property
+    def target_languages(self) -> list[str]:
+        return ["en"] if self.translates else []
 
     @property
     def abilities(self) -> list[str]:
         optional = {"translate": self.translates, "detect_language": bool(self.languages)}
+        optional["prompt"] = self.reads_context
         return ["transcribe", "word_timestamps", "live", *filter(optional.get, optional)]
 
 

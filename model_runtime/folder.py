@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from model_runtime.config import StartupError
 
 # In the order of preference. Each may also be sharded, with an index beside the shards.
@@ -42,6 +44,12 @@ class Folder:
     def has_weights(self) -> bool:
         names = self.weight_files()
         return bool(names) and all(map(self.has, names))
+
+    def token_id(self, tokenizer: Tokenizer, token: str) -> int:
+        found: int | None = tokenizer.token_to_id(token)
+        if found is None:
+            raise self.error(f"its tokenizer lacks the token {token}")
+        return found
 
     def error(self, problem: str) -> StartupError:
         return StartupError(f"cannot serve {self.source}: {problem}")

@@ -30,7 +30,8 @@ class Weights:
     def _open(self, name: str) -> dict[str, Callable[[], Tensor]]:
         path = self._folder.path / name
         if path.suffix == ".safetensors":
-            file = safe_open(path, framework="pt")
+            # Not mapped: every page that was read would count as our memory until loading ends.
+            file = safe_open(path, framework="pt", backend="pread")
             return {key: partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         return {key: partial(tensors.get, key) for key in tensors}

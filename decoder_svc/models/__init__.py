@@ -5,6 +5,7 @@ from typing import Any
 
 from decoder_svc.layers import DecoderModel
 from decoder_svc.models.blip import BlipDecoder
+from decoder_svc.models.canary import CanaryDecoder
 from decoder_svc.models.whisper import WhisperDecoder
 from model_runtime.checkpoint import Checkpoint
 from model_runtime.devices import Runtime
@@ -13,6 +14,7 @@ from model_runtime.weights import Weights
 
 _DECODERS: dict[str, Callable[[Any, Weights], DecoderModel]] = {
     "whisper": WhisperDecoder,
+    "canary": CanaryDecoder,
     "blip": BlipDecoder,
 }
 

@@ -6,6 +6,7 @@ from typing import Any
 from cache_daemon.kv_cache import KVCache
 from encoder_svc.layers import EncoderModel
 from encoder_svc.models.blip import BlipEncoder
+from encoder_svc.models.canary import CanaryEncoder
 from encoder_svc.models.whisper import WhisperEncoder
 from model_runtime.checkpoint import Checkpoint
 from model_runtime.config import ReplicaConfig
@@ -15,6 +16,7 @@ from model_runtime.weights import Weights
 
 _ENCODERS: dict[str, Callable[[ReplicaConfig, Any, Weights, KVCache], EncoderModel]] = {
     "whisper": WhisperEncoder,
+    "canary": CanaryEncoder,
     "blip": BlipEncoder,
 }
 

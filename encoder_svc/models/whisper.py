@@ -12,11 +12,17 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.audio_utils import mel_filter_bank
 
 from cache_daemon.kv_cache import KVCache
-from encoder_svc.layers import CrossProjection, EncoderInput, EncoderLayer, EncoderOutput
-from model_runtime.config import SAMPLE_RATE, InvalidInput, ReplicaConfig
+from encoder_svc.layers import (
+    CrossProjection,
+    EncoderInput,
+    EncoderLayer,
+    EncoderOutput,
+    check_audio,
+)
+from encoder_svc.mel import mel_filters
+from model_runtime.config import ReplicaConfig
 from model_runtime.families.whisper import (
     HOP,
     SAMPLES_PER_POSITION,
@@ -33,10 +39,7 @@ _DYNAMIC_RANGE = 8  # powers of ten
 
 class LogMel:
     def __init__(self, bins: int, device: torch.device) -> None:
-        filters = mel_filter_bank(
-            _FFT // 2 + 1, bins, 0, SAMPLE_RATE / 2, SAMPLE_RATE, norm="slaney", mel_scale="slaney"
-        )
-        self._filters = torch.from_numpy(filters).to(device, torch.float32)
+        self._filters = mel_filters(_FFT, bins).to(device)
         self._window = torch.hann_window(_FFT, device=device)
 
     def __call__(self, samples: Tensor) -> Tensor:
@@ -82,8 +85,7 @@ class WhisperEncoder:
         return EncoderInput(bytes(4 * SAMPLES_PER_POSITION))
 
     def check(self, window: EncoderInput) -> None:
-        if len(window.media) % 4 or len(window.media) > 4 * WINDOW_SAMPLES:
-            raise InvalidInput("a window of audio is up to 30 s of float32 samples at 16 kHz")
+        check_audio(window, WINDOW_SAMPLES)
 
     def encode(self, windows: Sequence[EncoderInput]) -> EncoderOutput:
         positions = max(map(self._positions_for, windows))

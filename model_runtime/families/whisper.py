@@ -1,6 +1,5 @@
 """Whisper's shapes and special tokens."""
 
-import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,6 @@ WINDOW_SAMPLES = 30 * SAMPLE_RATE
 SAMPLES_PER_POSITION = 2 * HOP  # of the encoder; also the step between timestamp tokens
 SECONDS_PER_POSITION = SAMPLES_PER_POSITION / SAMPLE_RATE
 _MULTILINGUAL_VOCAB = 51_865
-_MOST_GUESSED_HEADS = 48  # Alignment keeps about 1 MB for each.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,10 +39,7 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
         raise folder.error("only the activation function gelu is supported")
 
     def token(name: str) -> int:
-        found: int | None = tokenizer.token_to_id(f"<|{name}|>")
-        if found is None:
-            raise folder.error(f"its tokenizer lacks the token <|{name}|>")
-        return found
+        return folder.token_id(tokenizer, f"<|{name}|>")
 
     decoder = _transformer(config, "decoder")
     if config["max_source_positions"] * SAMPLES_PER_POSITION != WINDOW_SAMPLES:
@@ -69,7 +64,7 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
             off=no_timestamps,
             max_initial=generation.get("max_initial_timestamp_index") or 50,
         ),
-        alignment_heads=_alignment_heads(generation, decoder),
+        alignment_heads=decoder.alignment_heads(generation.get("alignment_heads") or ()),
         window_samples=WINDOW_SAMPLES,
         seconds_per_position=SECONDS_PER_POSITION,
         num_mel_bins=config["num_mel_bins"],
@@ -107,17 +102,3 @@ def _languages(tokenizer: Tokenizer) -> dict[str, int]:
         for token, text in added
         if (match := re.fullmatch(r"<\|([a-z]{2,3})\|>", text.content))
     }
-
-
-def _alignment_heads(
-    generation: dict[str, Any], decoder: TransformerConfig
-) -> tuple[tuple[int, int], ...]:
-    named = tuple((layer, head) for layer, head in generation.get("alignment_heads") or ())
-    if named and all(
-        layer < decoder.num_layers and head < decoder.num_heads for layer, head in named
-    ):
-        return named
-    # A distilled model often keeps its teacher's list, which says nothing about its own heads.
-    upper_half = range(decoder.num_layers // 2, decoder.num_layers)
-    heads = [(layer, head) for layer in upper_half for head in range(decoder.num_heads)]
-    return tuple(heads[:: math.ceil(len(heads) / _MOST_GUESSED_HEADS)])

@@ -33,6 +33,9 @@ def transcribe(
         str | None, Option(metavar="NAME", help="Such as en or german. [default: detected]")
     ] = None,
     translate: Annotated[bool, Option("--translate", help="Translate into English.")] = False,
+    target_language: Annotated[
+        str | None, Option(metavar="NAME", help="Translate into this language, if the model can.")
+    ] = None,
     format: Annotated[
         TranscriptFormat, Option(help="json prints one object a line.")
     ] = TranscriptFormat.TEXT,
@@ -95,6 +98,7 @@ def transcribe(
         language=language,
         language_candidates=language_candidates,
         task="translate" if translate else None,
+        target_language=target_language,
         prompt=prompt,
         hotwords=hotwords,
         word_timestamps=word_timestamps,

@@ -41,6 +41,7 @@ class TranscribeOptions(_RequestOptions, total=False):
     language: str | None
     language_candidates: Sequence[str] | None
     task: Task | None
+    target_language: str | None
     prompt: str | None
     hotwords: Sequence[str] | None
     word_timestamps: bool | None

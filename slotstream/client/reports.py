@@ -1,6 +1,6 @@
 """What a server says about itself. models.proto and admin.proto describe each field."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Model:
     languages: list[str]
     limits: ModelLimits
     ready_replicas: int
+    target_languages: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,7 @@ class ModelRegistry:
         )
         if isinstance(spec, SpeechSpec):
             described.languages.extend(spec.languages or ["en"])
+            described.target_languages.extend(spec.target_languages)
             described.limits.max_audio_seconds = settings.max_audio_seconds
         else:
             described.limits.max_image_pixels = settings.max_image_pixels

@@ -42,7 +42,8 @@ def test_a_row_reads_its_cross_slot_only_as_far_as_its_own_length(toy, extra):
 def test_nothing_recompiles_after_warm_up(toy):
     rig = Rig(toy.checkpoint.folder.path, compile=True)
     assert (rig.runner.mode, rig.runner.warnings) == ("compiled", [])
-    rig.kv_cache.cross_kv.copy_(toy.kv_cache.cross_kv)
+    for slot, media in enumerate(toy.windows):
+        rig.encode(media, slot)
     requests = mixed_requests(toy.spec, windows=4)
     requests += [
         (1, toy.prompt, OPTIONS | {"temperature": 0.8, "seed": 1, "top_p": 0.9}),
@@ -127,7 +128,7 @@ def test_transformers_own_decoder_reads_a_slot_as_its_cache(toy):
     job = toy.job(toy.lease(2, [5]), [*toy.prompt, 120, 121], max_new_tokens=4, min_new_tokens=4)
     (text,) = toy.run(job)
     length = len(job.prompt) + 2
-    cache = toy.kv_cache.as_cache(slice(2, 3), slice(5, 6), length)
+    cache = toy.kv_cache.as_cache(slice(2, 3), slice(5, 6), length, job.lease.cross_length)
     assert (
         cache.cross_attention_cache.layers[0].keys.data_ptr()
         == toy.kv_cache.cross_kv[0, 0, 2].data_ptr()

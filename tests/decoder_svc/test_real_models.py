@@ -14,7 +14,7 @@ from tests.support.decoding import expected_tokens, make_jobs
 
 
 def assert_equal_alone_and_mixed(rig, oracle, windows, requests):
-    encoded = oracle.encode(oracle.features(windows)).split(1)
+    encoded = oracle.encode_each(windows)
     for slot, window in enumerate(windows):
         rig.encode(window, slot)
     expected = [expected_tokens(oracle, encoded[slot], *rest) for slot, *rest in requests]

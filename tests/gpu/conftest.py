@@ -11,6 +11,6 @@ def cuda():
     torch.backends.cudnn.allow_tf32 = False  # For the convolutions of transformers' float32.
 
 
-@pytest.fixture(scope="session", params=["whisper_turbo", "blip_large"])
+@pytest.fixture(scope="session", params=["whisper_turbo", "canary_large", "blip_large"])
 def folder(request, cuda, tmp_path_factory):
     return getattr(random_models, request.param)(tmp_path_factory.mktemp(request.param))

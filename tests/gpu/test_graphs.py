@@ -30,7 +30,7 @@ def windows(oracle):
 
 @pytest.fixture(scope="module")
 def encoded(oracle, windows):
-    return oracle.encode(oracle.features(windows)).split(1)
+    return oracle.encode_each(windows)
 
 
 def captured_rig(folder, windows, precision, compile):

@@ -24,7 +24,7 @@ def test_processes_share_the_pool_through_eviction_and_a_killed_decoder(folder):
     oracle = Oracle(open_checkpoint(str(folder)), "cuda")
     prompt = start_prompt(oracle.spec)
     windows = [random_media(oracle.spec, seed) for seed in range(12)]
-    encoded = oracle.encode(oracle.features(windows)).split(1)
+    encoded = oracle.encode_each(windows)
     expected = [expected_tokens(oracle, one, prompt, OPTIONS) for one in encoded]
     assert len({tuple(tokens) for tokens in expected}) > 1  # Or a wrong slot would go unseen.
 

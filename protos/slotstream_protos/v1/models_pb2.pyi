@@ -51,11 +51,12 @@ class Model(google.protobuf.message.Message):
     LANGUAGES_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
     READY_REPLICAS_FIELD_NUMBER: builtins.int
+    TARGET_LANGUAGES_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: builtins.str
     """"speech" or "vision"."""
     family: builtins.str
-    """"whisper" or "blip"."""
+    """"whisper", "canary" or "blip"."""
     is_default: builtins.bool
     """Whether an empty model name means this one."""
     ready_replicas: builtins.int
@@ -65,12 +66,18 @@ class Model(google.protobuf.message.Message):
 
     @property
     def abilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Of "transcribe", "translate", "detect_language", "word_timestamps", "live" and "caption"."""
+        """Of "transcribe", "translate", "detect_language", "word_timestamps", "live", "caption" and
+        "prompt", which stands for prompt, hotwords and condition_on_previous_text.
+        """
 
     @property
     def languages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def limits(self) -> global___ModelLimits: ...
+    @property
+    def target_languages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What it can translate into."""
+
     def __init__(
         self,
         *,
@@ -83,9 +90,10 @@ class Model(google.protobuf.message.Message):
         languages: collections.abc.Iterable[builtins.str] | None = ...,
         limits: global___ModelLimits | None = ...,
         ready_replicas: builtins.int = ...,
+        target_languages: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "aliases", b"aliases", "family", b"family", "is_default", b"is_default", "kind", b"kind", "languages", b"languages", "limits", b"limits", "name", b"name", "ready_replicas", b"ready_replicas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "aliases", b"aliases", "family", b"family", "is_default", b"is_default", "kind", b"kind", "languages", b"languages", "limits", b"limits", "name", b"name", "ready_replicas", b"ready_replicas", "target_languages", b"target_languages"]) -> None: ...
 
 global___Model = Model
 

@@ -27,7 +27,7 @@ if _version_not_supported:
 
 
 class SpeechStub(object):
-    """Transcribes and translates speech with Whisper.
+    """Transcribes and translates speech.
     """
 
     def __init__(self, channel):
@@ -54,7 +54,7 @@ class SpeechStub(object):
 
 
 class SpeechServicer(object):
-    """Transcribes and translates speech with Whisper.
+    """Transcribes and translates speech.
     """
 
     def Transcribe(self, request, context):
@@ -105,7 +105,7 @@ def add_SpeechServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Speech(object):
-    """Transcribes and translates speech with Whisper.
+    """Transcribes and translates speech.
     """
 
     @staticmethod

@@ -19,7 +19,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class SpeechStub:
-    """Transcribes and translates speech with Whisper."""
+    """Transcribes and translates speech."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Transcribe: grpc.UnaryUnaryMultiCallable[
@@ -41,7 +41,7 @@ class SpeechStub:
     """A config, then chunks of a file of any size or of live audio; events out."""
 
 class SpeechAsyncStub:
-    """Transcribes and translates speech with Whisper."""
+    """Transcribes and translates speech."""
 
     Transcribe: grpc.aio.UnaryUnaryMultiCallable[
         slotstream_protos.v1.speech_pb2.TranscribeRequest,
@@ -62,7 +62,7 @@ class SpeechAsyncStub:
     """A config, then chunks of a file of any size or of live audio; events out."""
 
 class SpeechServicer(metaclass=abc.ABCMeta):
-    """Transcribes and translates speech with Whisper."""
+    """Transcribes and translates speech."""
 
     @abc.abstractmethod
     def Transcribe(

@@ -27,7 +27,7 @@ from slotstream.gateway.http import forms, replies
 from slotstream.gateway.http.access import TheCaller, TheGateway
 from slotstream.gateway.http.errors import BadField
 from slotstream.gateway.requests.results import collect_caption, collect_transcript
-from slotstream.gateway.speech.options import language_name
+from slotstream.gateway.speech.options import language_code, language_name
 from slotstream_protos.v1.events_pb2 import Event
 
 _Format = Literal["json", "text", "srt", "vtt", "verbose_json"]
@@ -112,10 +112,11 @@ def _brief(transcript: Transcript) -> replies.Json:
 
 
 def _verbose(transcript: Transcript, options: dict[str, Any]) -> replies.Json:
-    translated = options["task"] == "translate"
+    target = language_code(options["target_language"] or "")
+    translated = options["task"] == "translate" or bool(target)
     body = {
         "task": "translate" if translated else "transcribe",
-        "language": "english" if translated else language_name(transcript.language),
+        "language": language_name((target or "en") if translated else transcript.language),
         "duration": transcript.duration,
         **_brief(transcript),
         "segments": [_segment(segment) for segment in transcript.segments],
@@ -194,6 +195,7 @@ def _entries(gateway: Gateway) -> dict[str, replies.Json]:
             "kind": model.kind,
             "abilities": list(model.abilities),
             "languages": list(model.languages),
+            "target_languages": list(model.target_languages),
         }
         for model in gateway.list_models().models
         for name in (model.name, *model.aliases)

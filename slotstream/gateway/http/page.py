@@ -108,7 +108,7 @@ async def _transcribe_live(socket: WebSocket, gateway: Gateway) -> None:
     except (TimeoutError, ValidationError):
         raise invalid("a live call begins with its sample rate and options, as JSON") from None
     caller = authenticate(socket, gateway, hello.key)
-    names = ("model", "language", "task", "prompt")
+    names = ("model", "language", "task", "target_language", "prompt")
     async with gateway.reserve("live"):
         options = transcribe_options({name: hello.options.get(name) for name in names})
         mode = live_mode(hello.sample_rate, "pcm_f32le")

@@ -79,14 +79,20 @@ def _read_target_language(
 ) -> str | None:
     if asked.task not in speech_pb2.Task.values():
         raise invalid(f"task {asked.task} is neither TASK_TRANSCRIBE nor TASK_TRANSLATE")
-    if asked.task != speech_pb2.TASK_TRANSLATE:
+    typed = asked.target_language.strip()
+    if typed and asked.task == speech_pb2.TASK_TRANSCRIBE:
+        raise invalid("target_language asks for a translation; unset it, or the task transcribe")
+    if not typed and asked.task != speech_pb2.TASK_TRANSLATE:
         return None
     if not spec.languages:
         raise invalid(f"{model} knows only English, so it cannot translate")
     if not spec.translates:
         example = "openai/whisper-large-v3"
         raise invalid(f"{model} was not trained to translate; serve one such as {example}")
-    return "en"
+    if (code := language_code(typed or "en")) not in spec.target_languages:
+        known = ", ".join(spec.target_languages)
+        raise invalid(f"{model} cannot translate into {typed[:40]!r}, only into {known}")
+    return code
 
 
 def _read_languages(

@@ -105,6 +105,22 @@ def test_a_photograph_is_captioned_and_its_prompt_stays_text(visit, server):
     expect(card.locator(".picture")).to_be_visible()
 
 
+def test_only_the_translations_that_the_model_can_make_are_offered(visit, speech_server):
+    page = visit(speech_server)
+    expect(page.locator("#task option")).to_have_text(["Transcribe", "Into English"])
+    page.select_option("#language", "en")
+    expect(page.locator("#task option")).to_have_text(["Transcribe"])
+
+    def as_turbo(route):
+        models = [model | {"target_languages": []} for model in route.fetch().json()["data"]]
+        route.fulfill(json={"data": models})
+
+    page.route("**/v1/models", as_turbo)
+    visit(speech_server)
+    expect(page.locator("#language")).to_have_value("")
+    expect(page.locator("#task option")).to_have_text(["Transcribe"])
+
+
 def test_a_file_that_is_not_media_shows_the_cause(visit, speech_server):
     page = visit(speech_server)
     choose(page, "empty.mp3", b"", "audio/mpeg")

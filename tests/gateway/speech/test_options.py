@@ -91,3 +91,9 @@ def test_a_prompt_is_only_ever_text():
     tokens = read(prompt=text).initial_context
     assert max(tokens) < tiny().spec.eos_token_id
     assert tiny().tokenizer.decode(tokens) == " " + text
+
+
+def test_english_is_the_only_target_language():
+    assert read(target_language="English").options.target_language == "en"
+    with pytest.raises(SlotstreamError, match="cannot translate into 'de', only into en"):
+        read(target_language="de")

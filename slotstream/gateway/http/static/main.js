@@ -37,17 +37,33 @@ function showModels(served) {
   showLanguages();
 }
 
+const speechModel = () => models.find((model) => model.id === byId("speech-model").value);
+
+function languageOptions(codes, prefix = "") {
+  const choices = codes.map((code) => new Option(prefix + languageName(code), code));
+  return choices.sort((a, b) => a.text.localeCompare(b.text));
+}
+
 function showLanguages() {
-  const codes = models.find((model) => model.id === byId("speech-model").value)?.languages ?? [];
-  const choices = codes.map((code) => new Option(languageName(code), code));
-  choices.sort((a, b) => a.text.localeCompare(b.text));
-  byId("language").replaceChildren(new Option("Detect", ""), ...choices);
+  const { languages = [], abilities = [] } = speechModel() ?? {};
+  const detect = abilities.includes("detect_language") ? [new Option("Detect", "")] : [];
+  byId("language").replaceChildren(...detect, ...languageOptions(languages));
+  showTasks();
+}
+
+// Models translate from English or into it, and never between two other languages.
+function showTasks() {
+  const [source, chosen] = [byId("language").value, byId("task").value];
+  const offered = (code) => code !== source && (code === "en" || ["", "en"].includes(source));
+  const targets = (speechModel()?.target_languages ?? []).filter(offered);
+  byId("task").replaceChildren(new Option("Transcribe", ""), ...languageOptions(targets, "Into "));
+  byId("task").value = targets.includes(chosen) ? chosen : "";
 }
 
 const speechOptions = () => ({
   model: byId("speech-model").value,
   language: byId("language").value,
-  task: byId("task").value,
+  target_language: byId("task").value,
 });
 
 async function isImage(file) {
@@ -94,6 +110,7 @@ byId("files").onchange = ({ target }) => {
 };
 byId("microphone").onclick = toggleMicrophone;
 byId("speech-model").onchange = showLanguages;
+byId("language").onchange = showTasks;
 byId("key").onchange = () => Promise.all([connect(), refreshCache()]);
 
 document.ondragover = (event) => {
