@@ -12,6 +12,7 @@ from decoder_svc.models import load_decoder
 from decoder_svc.runner import ModelRunner, start_runner
 from encoder_svc.layers import EncoderInput
 from encoder_svc.models import load_encoder
+from encoder_svc.runner import EncoderRunner
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig
 from model_runtime.devices import choose_runtime
@@ -41,6 +42,7 @@ class Rig:
         self.kv_cache = KVCache.allocate(layout, self.runtime.device)
         self.cross_lengths = [self.spec.max_source_positions] * slots
         self.encoder = load_encoder(self.config, self.checkpoint, self.runtime, self.kv_cache)
+        self.encoder_runner = EncoderRunner(self.encoder, self.kv_cache, self.runtime)
         self.model = load_decoder(self.checkpoint, self.runtime)
         self.use(start_runner(self.model, self.kv_cache, self.runtime, self.config.compile))
 
@@ -53,10 +55,9 @@ class Rig:
         self.encode_batch([EncoderInput(media, full)], [slot])
 
     def encode_batch(self, windows: Sequence[EncoderInput], slots: Sequence[int]) -> None:
-        encoded = self.encoder.encode(windows)
-        self.encoder.write(encoded, slots)
-        for slot, length in zip(slots, encoded.lengths, strict=True):
-            self.cross_lengths[slot] = length
+        self.encoder_runner.launch(windows, slots)
+        for slot, window in zip(slots, windows, strict=True):
+            self.cross_lengths[slot] = self.encoder.measure(window).length
 
     def lease(self, cross_slot: int, self_slots: Iterable[int]) -> LeasedSlots:
         length = self.cross_lengths[cross_slot]

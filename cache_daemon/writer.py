@@ -53,7 +53,7 @@ class CacheWriter:
         self._asked: deque[tuple[int, asyncio.Future[Attachment]]] = deque()
         self._attachments: set[Attachment] = set()
         self._marked: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        self._synced = asyncio.Event()
+        self._syncs: deque[asyncio.Event] = deque()
         self._receiver: asyncio.Task[object] | None = None
 
     @classmethod
@@ -118,11 +118,11 @@ class CacheWriter:
         self._outbox.put_nowait(WriterMessage(detach=detach))
 
     async def sync(self) -> None:
-        """Returns once the daemon has handled all that was sent, or is gone. One call at a time."""
+        """Returns once the daemon has handled all that was sent, or is gone."""
         if not self.broken.done():
-            self._synced.clear()
+            self._syncs.append(synced := asyncio.Event())
             self._outbox.put_nowait(WriterMessage(sync=True))
-            await self._synced.wait()
+            await synced.wait()
 
     def dropped(self, generation: int, reason: str = "it was evicted or released") -> StaleLease:
         """Logs that a write was dropped, and returns the error that says so."""
@@ -133,7 +133,8 @@ class CacheWriter:
     def break_down(self, cause: str) -> None:
         if not self.broken.done():
             self.broken.set_result(cause)
-            self._synced.set()
+            for synced in self._syncs:
+                synced.set()
 
     async def close(self) -> None:
         if self._receiver:
@@ -197,6 +198,6 @@ class CacheWriter:
             case "marked":
                 self._marked[message.marked].set()
             case "synced":
-                self._synced.set()
+                self._syncs.popleft().set()
             case "encoding":
                 self.on_encoding(message.encoding)

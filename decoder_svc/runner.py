@@ -20,7 +20,7 @@ from decoder_svc.sampling.logits_processors import LogitsProcessorState
 from decoder_svc.scheduler import ScheduledBatch
 from decoder_svc.step import StepState, extend, fork, step
 from model_runtime.config import PROMPT_ROWS
-from model_runtime.devices import Capture, CudaCapture, Runtime
+from model_runtime.devices import Capture, CudaCapture, Runtime, slow_path
 from model_runtime.kernels.backends import REFERENCE, Backend
 from model_runtime.kernels.native import compiler
 
@@ -106,10 +106,7 @@ class ModelRunner:
         return GraphRunner(state, function, range(1, self._max_rows + 1))
 
     def _warn(self, problem: str, error: Exception) -> None:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        self.warnings.append(f"{problem}: {cause}")
-        log.error("SLOW PATH: %s", self.warnings[-1])
-        log.debug("In full:", exc_info=error)
+        self.warnings.append(slow_path(problem, error))
 
 
 def start_runner(

@@ -7,15 +7,12 @@ from decoder_svc.rows import PENDING, SamplerOutput, plain_row
 from decoder_svc.step import StepState
 from model_runtime.kernels.backends import REFERENCE, Backend
 from model_runtime.kernels.plain import to_cache
+from model_runtime.kernels.selftest import SelfTestError
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # Fused kernels round less often than separate ones, and the difference grows with the layers.
 _STEP_TOLERANCE_FACTOR = 10
 _LENGTH = 16  # positions of each self slot that steps are checked on
-
-
-class SelfTestError(Exception):
-    pass
 
 
 def check_attention(backend: Backend, like: StepState) -> None:

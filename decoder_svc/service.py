@@ -6,7 +6,6 @@ import logging
 import os
 import secrets
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from cache_daemon.service import serve
@@ -18,7 +17,7 @@ from decoder_svc.models import load_decoder
 from decoder_svc.runner import ModelRunner, start_runner
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig
-from model_runtime.devices import choose_runtime, use_threads
+from model_runtime.devices import choose_runtime, compute_thread
 from slotstream_protos.internal import cache_pb2, decoder_pb2
 from slotstream_protos.transport import RunningService
 from slotstream_protos.v1.admin_pb2 import DecoderStats, GetStatsRequest
@@ -31,7 +30,8 @@ async def start(config: ReplicaConfig, host: str, token: str, cache_address: str
     async with contextlib.AsyncExitStack() as stack:
         writer = await CacheWriter.connect("decoder", runtime, cache_address, token)
         stack.push_async_callback(writer.close)
-        thread = ThreadPoolExecutor(1, "decoder", use_threads, (config,))
+        # A step is many short kernels, each of which would otherwise queue behind the encoder's.
+        thread = compute_thread("decoder", config, runtime, high_priority=True)
         stack.push_async_callback(asyncio.to_thread, thread.shutdown)
         on_thread = partial(asyncio.get_running_loop().run_in_executor, thread)
         model = await on_thread(lambda: load_decoder(open_checkpoint(config.source), runtime))

@@ -1,16 +1,17 @@
 """Takes waiting windows in batches, and writes each only while its lease is good."""
 
 import asyncio
-import heapq
+import bisect
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from cache_daemon.writer import Attachment, CacheWriter
-from encoder_svc.layers import EncoderInput, EncoderModel
-from model_runtime.devices import Runtime
+from encoder_svc.layers import EncoderInput, WindowShape
+from encoder_svc.runner import EncoderRunner
 from model_runtime.tasks import Activity
 from slotstream_protos.internal import cache_pb2
 from slotstream_protos.v1.admin_pb2 import EncoderStats
@@ -19,8 +20,6 @@ log = logging.getLogger(__name__)
 
 Content: TypeAlias = cache_pb2.Content.ValueType
 
-# One window already fills a CPU, so a batch there would only delay its first member.
-BATCH_LIMIT = {"cpu": 1, "cuda": 16}
 # Urgent windows count as having come this much earlier: they go first, yet starve no other.
 _HEAD_START_SECONDS = 10
 
@@ -30,6 +29,7 @@ class _Waiting:
     turn: float
     lease: cache_pb2.LeaseId = field(compare=False)
     window: EncoderInput = field(compare=False)
+    shape: WindowShape = field(compare=False)
     result: asyncio.Future[Content] = field(compare=False)
 
     def finish(self, outcome: Content | BaseException) -> None:
@@ -42,27 +42,31 @@ class _Waiting:
 
 
 class Batcher:
-    def __init__(
-        self, encoder: EncoderModel, writer: CacheWriter, runtime: Runtime, thread: Executor
-    ) -> None:
-        self.stats = EncoderStats(cached_tail=encoder.cached_tail)
+    def __init__(self, runner: EncoderRunner, writer: CacheWriter, thread: Executor) -> None:
+        self.stats = EncoderStats(
+            cached_tail=runner.model.cached_tail, mode=runner.mode, warnings=runner.warnings
+        )
         self.activity = Activity()
-        self._encoder = encoder
+        self._runner = runner
         self._writer = writer
-        self._runtime = runtime
         self._thread = thread
-        self._queue: list[_Waiting] = []  # a heap
+        self._queue: list[_Waiting] = []  # in turn
         self._arrived = asyncio.Event()
 
     async def encode(self, lease: cache_pb2.LeaseId, window: EncoderInput, urgent: bool) -> Content:
-        self._encoder.check(window)
         turn = time.monotonic() - urgent * _HEAD_START_SECONDS
-        waiting = _Waiting(turn, lease, window, asyncio.get_running_loop().create_future())
-        heapq.heappush(self._queue, waiting)
+        result: asyncio.Future[Content] = asyncio.get_running_loop().create_future()
+        bisect.insort(
+            self._queue, _Waiting(turn, lease, window, self._runner.measure(window), result)
+        )
         self._arrived.set()
-        return await waiting.result
+        return await result
 
     async def run(self) -> None:
+        # A GPU runs one batch while the host prepares the next.
+        await asyncio.gather(*(self._work() for _ in range(1 + self._runner.runtime.is_cuda)))
+
+    async def _work(self) -> None:
         while await self._arrived.wait():
             if batch := self._take():
                 await self._encode_batch(batch)
@@ -70,10 +74,12 @@ class Batcher:
                 self._arrived.clear()
 
     def _take(self) -> list[_Waiting]:
-        batch: list[_Waiting] = []
-        while self._queue and len(batch) < BATCH_LIMIT[self._runtime.device.type]:
-            if not (waiting := heapq.heappop(self._queue)).result.done():
-                batch.append(waiting)
+        """Removes the window whose turn it is, and as many of its size as can join it."""
+        queue = [waiting for waiting in self._queue if not waiting.result.done()]
+        alike = [waiting for waiting in queue if waiting.shape.size == queue[0].shape.size]
+        batch = alike[: self._runner.batch_size(len(alike))]
+        taken = {waiting.result for waiting in batch}
+        self._queue = [waiting for waiting in queue if waiting.result not in taken]
         return batch
 
     async def _encode_batch(self, batch: list[_Waiting]) -> None:
@@ -93,8 +99,11 @@ class Batcher:
         if not work:
             return
         try:
-            loop = asyncio.get_running_loop()
-            written = await loop.run_in_executor(self._thread, self._compute, work)
+            with self.activity:
+                loop = asyncio.get_running_loop()
+                wait = await loop.run_in_executor(self._thread, self._launch, work)
+                if self._runner.runtime.is_cuda:
+                    await asyncio.to_thread(wait)
         except Exception as error:
             # Kernels may still be in flight, so the slots are left for the daemon to quarantine.
             log.exception("The encoder failed")
@@ -102,24 +111,21 @@ class Batcher:
             for waiting in work.values():
                 waiting.finish(ConnectionError(self._writer.broken.result()))
             return
-        for attachment in work:
-            self._writer.detach(attachment, *written.get(attachment, (cache_pb2.EMPTY, 0)))
-        await self._writer.sync()  # Or the decoder could attach before the length is known.
-        for attachment, waiting in work.items():
-            content, _ = written.get(attachment, (cache_pb2.EMPTY, 0))
-            waiting.finish(content or self._writer.dropped(attachment.generation))
-
-    def _compute(self, work: dict[Attachment, _Waiting]) -> dict[Attachment, tuple[Content, int]]:
-        """Returns what each slot that was written now holds, and its length."""
-        with self.activity:
-            encoded = self._encoder.encode([waiting.window for waiting in work.values()])
-            good = {i: attachment for i, attachment in enumerate(work) if not attachment.revoked}
-            encoded = encoded.select(list(good))
-            if good:
-                self._encoder.write(encoded, [each.cross_slot for each in good.values()])
-            self._runtime.synchronize()
         self.stats.batches += 1
         self.stats.windows += len(work)
-        self.stats.tail_windows += len(work) * (not encoded.exact)
-        content = cache_pb2.EXACT if encoded.exact else cache_pb2.APPROXIMATE
-        return {each: (content, n) for each, n in zip(good.values(), encoded.lengths, strict=True)}
+        self.stats.tail_windows += sum(not waiting.shape.exact for waiting in work.values())
+        contents = []
+        for attachment, waiting in work.items():
+            content = cache_pb2.EXACT if waiting.shape.exact else cache_pb2.APPROXIMATE
+            contents.append(cache_pb2.EMPTY if attachment.revoked else content)
+            self._writer.detach(attachment, contents[-1], waiting.shape.length)
+        await self._writer.sync()  # Or the decoder could attach before the length is known.
+        for content, (attachment, waiting) in zip(contents, work.items(), strict=True):
+            waiting.finish(content or self._writer.dropped(attachment.generation))
+
+    def _launch(self, work: dict[Attachment, _Waiting]) -> Callable[[], None]:
+        """Returns a function that waits until the slots are written."""
+        if good := [attachment for attachment in work if not attachment.revoked]:
+            windows = [work[attachment].window for attachment in good]
+            self._runner.launch(windows, [attachment.cross_slot for attachment in good])
+        return self._runner.runtime.record_event()

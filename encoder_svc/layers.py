@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cache_daemon.kv_cache import KVCache
-from model_runtime.config import SAMPLE_RATE, InvalidInput
+from model_runtime.config import SAMPLE_RATE, InvalidInput, ModelSpec
 from model_runtime.kernels.backends import Backend
 from model_runtime.layers import LayerNorm, Linear
 
@@ -20,33 +20,38 @@ class EncoderInput:
 
 
 @dataclass(frozen=True)
+class WindowShape:
+    size: int  # the bytes that the encoder reads: the media, and then zeros
+    length: int  # the positions of a cross slot that it fills
+    exact: bool = True  # False: some of those are not computed, but stand-ins
+
+
+@dataclass(frozen=True)
 class EncoderOutput:
     hidden_states: Tensor  # [windows, positions, hidden_size]
-    lengths: Sequence[int]  # the positions of its cross slot that each window fills
-    exact: bool = True  # False: some of them are not computed, but stand-ins
     time_maps: Tensor | None = None  # [windows, positions, positions]; see ModelSpec
-
-    def select(self, windows: Sequence[int]) -> "EncoderOutput":
-        if len(windows) == len(self.lengths):
-            return self
-        lengths = [self.lengths[i] for i in windows]
-        time_maps = None if self.time_maps is None else self.time_maps[list(windows)]
-        return EncoderOutput(self.hidden_states[list(windows)], lengths, self.exact, time_maps)
 
 
 class EncoderModel(Protocol):
+    """`forward` and `write` are captured on a GPU, so they may read no tensor on the host."""
+
+    @property
+    def spec(self) -> ModelSpec: ...
+
     cached_tail: bool
+    # The sizes to which a GPU pads windows, so that few graphs serve all. The last is a whole one.
+    buckets: Sequence[int]
 
     def blank(self) -> EncoderInput:
-        """Returns a window to warm up with."""
+        """Returns a window to warm a CPU up with."""
 
-    def check(self, window: EncoderInput) -> None:
+    def measure(self, window: EncoderInput) -> WindowShape:
         """Raises InvalidInput unless the window has the form that this model reads."""
 
-    def encode(self, windows: Sequence[EncoderInput]) -> EncoderOutput:
-        """Runs the encoder. It touches no slot."""
+    def forward(self, media: Tensor, sizes: Tensor | None) -> EncoderOutput:
+        """Encodes uint8 [windows, bytes]. Each fills its size of them, or with None all of them."""
 
-    def write(self, encoded: EncoderOutput, slots: Sequence[int]) -> None:
+    def write(self, encoded: EncoderOutput, slots: Tensor) -> None:
         """Fills one cross slot from each encoded window, as far as its length."""
 
 
@@ -89,22 +94,35 @@ class CrossProjection:
     norm: LayerNorm | None
     layers: Sequence[Linear]
 
-    def write(self, x: Tensor, kv_cache: KVCache, slots: Sequence[int]) -> None:
+    def write(self, x: Tensor, kv_cache: KVCache, slots: Tensor) -> None:
         """Fills the first positions of a slot from each window of [windows, positions, hidden]."""
         windows, positions, _ = x.shape
         rows = (self.norm(x) if self.norm else x).flatten(0, 1)
         cross_kv = kv_cache.cross_kv
-        for i, (project, layer) in enumerate(zip(self.layers, cross_kv, strict=True)):
-            projected = project(rows).view(windows, positions, 2, layer.shape[2], -1)
-            for slot, keys_values in zip(slots, projected, strict=True):
-                if cross_kv.dtype == torch.int8:  # The backend quantises as it stores.
-                    where = torch.full((positions,), slot), torch.arange(positions)
-                    self.backend.store(keys_values[:, 0], keys_values[:, 1], cross_kv, i, *where)
-                else:
-                    layer[:, slot, :, :positions] = keys_values.permute(1, 2, 0, 3)
+        for i, project in enumerate(self.layers):
+            projected = project(rows).view(windows, positions, 2, cross_kv.shape[3], -1)
+            if cross_kv.dtype == torch.int8:  # The backend quantises as it stores.
+                where = slots.repeat_interleave(positions), torch.arange(positions).repeat(windows)
+                self.backend.store(*projected.flatten(0, 1).unbind(1), cross_kv, i, *where)
+            else:
+                copy_to_slots(
+                    cross_kv[i, ..., :positions, :], slots, projected.permute(2, 0, 3, 1, 4)
+                )
 
 
-def check_audio(window: EncoderInput, max_samples: int) -> None:
-    if len(window.media) % 4 or len(window.media) > 4 * max_samples:
-        seconds = max_samples // SAMPLE_RATE
+def copy_to_slots(part: Tensor, slots: Tensor, entries: Tensor) -> None:
+    """Writes into a part of the KV cache, [..., slots, heads, positions, head_dim]."""
+    # An indexed copy moves one element at a time, however small.
+    part.view(torch.int32)[..., slots, :, :, :] = entries.view(torch.int32)
+
+
+def count_samples(window: EncoderInput, most: int) -> int:
+    if len(window.media) % 4 or len(window.media) > 4 * most:
+        seconds = most // SAMPLE_RATE
         raise InvalidInput(f"a window of audio is up to {seconds} s of float32 samples at 16 kHz")
+    return len(window.media) // 4
+
+
+def audio_buckets(window_samples: int) -> list[int]:
+    """Returns the sizes in bytes of a sixth of a window, two sixths, and so on."""
+    return [4 * window_samples * sixths // 6 for sixths in range(1, 7)]

@@ -1,12 +1,16 @@
 """Where a replica computes, and in which number formats."""
 
+import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import psutil
 import torch
 
 from model_runtime.config import KernelsChoice, ReplicaConfig, StartupError
+
+log = logging.getLogger(__name__)
 
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _AVX2 = ("avx2", "fma3", "f16c")
@@ -122,9 +126,25 @@ def choose_runtime(config: ReplicaConfig) -> Runtime:
     return Runtime(torch.device("cpu"), chosen, config.kernels)
 
 
-def use_threads(config: ReplicaConfig) -> None:
-    """Sets the calling thread's team. Ray would leave it at one thread."""
-    process = psutil.Process()
-    cores = psutil.cpu_count(logical=False) or 1
-    allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else cores
-    torch.set_num_threads(config.threads or min(cores, allowed))
+def compute_thread(
+    name: str, config: ReplicaConfig, runtime: Runtime, *, high_priority: bool = False
+) -> ThreadPoolExecutor:
+    """Returns the thread of one half of a model, with its own team of threads and CUDA stream."""
+
+    def set_up() -> None:
+        process = psutil.Process()
+        cores = psutil.cpu_count(logical=False) or 1
+        allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else cores
+        torch.set_num_threads(config.threads or min(cores, allowed))  # Ray would leave it at one.
+        if runtime.is_cuda:
+            torch.cuda.set_stream(torch.cuda.Stream(priority=-high_priority))
+
+    return ThreadPoolExecutor(1, name, set_up)
+
+
+def slow_path(problem: str, error: Exception) -> str:
+    """Logs why a faster way is not in use, and returns that as a warning for GetStats."""
+    warning = f"{problem}: {(str(error).strip() or type(error).__name__).splitlines()[0]}"
+    log.error("SLOW PATH: %s", warning)
+    log.debug("In full:", exc_info=error)
+    return warning

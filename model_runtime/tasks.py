@@ -24,11 +24,15 @@ def spawn(
 
 
 class Activity:
-    """Times each piece of work, for statistics and to tell a hang. Other threads may read it."""
+    """Times pieces of work, which may overlap, for statistics and to tell a hang.
+
+    One thread enters it, and any may read it.
+    """
 
     def __init__(self) -> None:
         self.busy_seconds = 0.0
         self.last_seconds = 0.0
+        self._pieces = 0
         self._since: float | None = None
 
     @property
@@ -37,9 +41,11 @@ class Activity:
         return 0.0 if since is None else time.monotonic() - since
 
     def __enter__(self) -> None:
-        self._since = time.monotonic()
+        self._pieces += 1
+        self._since = self._since or time.monotonic()
 
     def __exit__(self, *_: object) -> None:
         self.last_seconds = self.current_seconds
         self.busy_seconds += self.last_seconds
-        self._since = None
+        self._pieces -= 1
+        self._since = time.monotonic() if self._pieces else None

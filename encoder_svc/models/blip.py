@@ -3,9 +3,16 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from cache_daemon.kv_cache import KVCache
-from encoder_svc.layers import CrossProjection, EncoderInput, EncoderLayer, EncoderOutput
+from encoder_svc.layers import (
+    CrossProjection,
+    EncoderInput,
+    EncoderLayer,
+    EncoderOutput,
+    WindowShape,
+)
 from model_runtime.config import InvalidInput, ReplicaConfig
 from model_runtime.families.blip import BlipSpec
 from model_runtime.weights import Weights
@@ -17,7 +24,8 @@ class BlipEncoder:
     def __init__(
         self, config: ReplicaConfig, spec: BlipSpec, weights: Weights, kv_cache: KVCache
     ) -> None:
-        self._spec = spec
+        self.spec = spec
+        self.buckets: Sequence[int] = [3 * spec.image_size**2]
         self._runtime = weights.runtime
         self._kv_cache = kv_cache
         self._mean = torch.tensor(spec.image_mean, device=self._runtime.device)
@@ -41,27 +49,26 @@ class BlipEncoder:
         )
 
     def blank(self) -> EncoderInput:
-        return EncoderInput(bytes(3 * self._spec.image_size**2))
+        return EncoderInput(bytes(self.buckets[0]))
 
-    def check(self, window: EncoderInput) -> None:
-        size = self._spec.image_size
-        if len(window.media) != 3 * size**2:
+    def measure(self, window: EncoderInput) -> WindowShape:
+        if len(window.media) != self.buckets[0]:
+            size = self.spec.image_size
             raise InvalidInput(f"an image is {size} x {size} pixels of 8-bit RGB")
+        return WindowShape(len(window.media), self.spec.max_source_positions)
 
-    def encode(self, windows: Sequence[EncoderInput]) -> EncoderOutput:
-        patch = self._spec.patch_size
-        grid = self._spec.image_size // patch
-        data = bytearray().join(window.media for window in windows)
-        pixels = torch.frombuffer(data, dtype=torch.uint8).to(self._runtime.device)
-        pixels = (pixels.view(-1, grid, patch, grid, patch, 3) / 255 - self._mean) / self._std
+    def forward(self, media: Tensor, sizes: Tensor | None) -> EncoderOutput:
+        patch = self.spec.patch_size
+        grid = self.spec.image_size // patch
+        pixels = (media.view(-1, grid, patch, grid, patch, 3) / 255 - self._mean) / self._std
         rows = pixels.permute(0, 1, 3, 5, 2, 4).reshape(-1, 3 * patch**2)
-        x = self._patches(rows.to(self._runtime.dtype)).unflatten(0, (len(windows), -1))
-        x = torch.cat([self._class.expand(len(windows), 1, -1), x], dim=1) + self._positions
+        x = self._patches(rows.to(self._runtime.dtype)).unflatten(0, (len(media), -1))
+        x = torch.cat([self._class.expand(len(media), 1, -1), x], dim=1) + self._positions
         for layer in self._layers:
             x = layer(x)
-        return EncoderOutput(x, [x.shape[1]] * len(x))
+        return EncoderOutput(x)
 
-    def write(self, encoded: EncoderOutput, slots: Sequence[int]) -> None:
+    def write(self, encoded: EncoderOutput, slots: Tensor) -> None:
         self._cross.write(encoded.hidden_states, self._kv_cache, slots)
 
 

@@ -7,13 +7,19 @@ keeps all that lies there from the features' statistics, the convolutions and at
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cache_daemon.kv_cache import KVCache
-from encoder_svc.layers import CrossProjection, EncoderInput, EncoderOutput, check_audio
+from encoder_svc.layers import (
+    CrossProjection,
+    EncoderInput,
+    EncoderOutput,
+    WindowShape,
+    audio_buckets,
+    count_samples,
+)
 from encoder_svc.mel import mel_filters
 from model_runtime.config import ReplicaConfig
 from model_runtime.families.canary import (
@@ -37,7 +43,8 @@ class CanaryEncoder:
     def __init__(
         self, config: ReplicaConfig, spec: CanarySpec, weights: Weights, kv_cache: KVCache
     ) -> None:
-        self._spec = spec
+        self.spec = spec
+        self.buckets: Sequence[int] = audio_buckets(spec.window_samples)
         self._runtime = weights.runtime
         self._kv_cache = kv_cache
         self._log_mel = NormalizedLogMel(spec.num_mel_bins, weights.runtime.device)
@@ -53,52 +60,34 @@ class CanaryEncoder:
         )
 
     def blank(self) -> EncoderInput:
-        # A GPU's memory is tried with the longest window. A CPU would only start later for it.
-        return EncoderInput(bytes(4 * self._spec.window_samples if self._runtime.is_cuda else 0))
+        return EncoderInput(b"")
 
-    def check(self, window: EncoderInput) -> None:
-        check_audio(window, self._spec.window_samples)
-
-    def encode(self, windows: Sequence[EncoderInput]) -> EncoderOutput:
-        counts = [max(len(window.media) // 4, _MIN_SAMPLES) for window in windows]
-        samples = np.zeros((len(windows), max(counts)), np.float32)
-        for row, window in zip(samples, windows, strict=True):
-            row[: len(window.media) // 4] = np.frombuffer(window.media, np.float32)
-        device = self._runtime.device
-        inputs = torch.from_numpy(samples).to(device), torch.tensor(counts, device=device)
-        hidden_states, time_maps = self.forward(*inputs, padded=min(counts) < max(counts))
-        lengths = [math.ceil(count // HOP / SUBSAMPLING) for count in counts]
-        return EncoderOutput(hidden_states, lengths, time_maps=time_maps)
+    def measure(self, window: EncoderInput) -> WindowShape:
+        samples = max(count_samples(window, self.spec.window_samples), _MIN_SAMPLES)
+        return WindowShape(4 * samples, math.ceil(samples // HOP / SUBSAMPLING))
 
     def forward(
-        self,
-        samples: Tensor,
-        counts: Tensor,
-        *,
-        padded: bool = True,
-        watch: Callable[[Tensor], None] | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Returns hidden states and time maps. It reads nothing on the host, so it can be captured.
-
-        `samples` is [windows, samples], of which each window fills its count, at least 320.
-        Unless `padded`, all fill the whole, and no masks are applied. `watch` sees each layer's
-        attention weights, as [heads, windows, positions, positions].
-        """
+        self, media: Tensor, sizes: Tensor | None, watch: Callable[[Tensor], None] | None = None
+    ) -> EncoderOutput:
+        """`watch` sees each layer's attention, as [heads, windows, positions, positions]."""
+        samples, padded = media.view(torch.float32), sizes is not None
+        if sizes is None:
+            sizes = torch.full((len(media),), media.shape[1], device=media.device)
+        counts = (sizes // 4).clamp(min=_MIN_SAMPLES)
         features, padding = self._log_mel(samples, counts)
         x = self._subsampling(features.to(self._runtime.dtype), padding if padded else None)
-        watched, heads = self._spec.time_map_heads, []
+        watched, heads = self.spec.time_map_heads, []
         for i, layer in enumerate(self._layers):
             x, attention = layer(x, padding[:, ::SUBSAMPLING] if padded else None)
             heads += [attention[head] for its_layer, head in watched if its_layer == i]
             if watch:
                 watch(attention)
-        return x, torch.stack(heads).mean(0) if heads else None
+        return EncoderOutput(x, torch.stack(heads).mean(0) if heads else None)
 
-    def write(self, encoded: EncoderOutput, slots: Sequence[int]) -> None:
+    def write(self, encoded: EncoderOutput, slots: Tensor) -> None:
         self._cross.write(encoded.hidden_states, self._kv_cache, slots)
         if encoded.time_maps is not None:
-            where = torch.tensor(slots, device=self._runtime.device)
-            self._kv_cache.write_time_maps(self._spec, where, encoded.time_maps)
+            self._kv_cache.write_time_maps(self.spec, slots, encoded.time_maps)
 
 
 class NormalizedLogMel:

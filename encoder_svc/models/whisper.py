@@ -8,7 +8,6 @@ positions attend to its keys and values for all that lies beyond the audio and a
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,7 +18,10 @@ from encoder_svc.layers import (
     EncoderInput,
     EncoderLayer,
     EncoderOutput,
-    check_audio,
+    WindowShape,
+    audio_buckets,
+    copy_to_slots,
+    count_samples,
 )
 from encoder_svc.mel import mel_filters
 from model_runtime.config import ReplicaConfig
@@ -63,6 +65,8 @@ class WhisperEncoder:
     def __init__(
         self, config: ReplicaConfig, spec: WhisperSpec, weights: Weights, kv_cache: KVCache
     ) -> None:
+        self.spec = spec
+        self.buckets: Sequence[int] = audio_buckets(WINDOW_SAMPLES)
         self._runtime = weights.runtime
         self._kv_cache = kv_cache
         self._log_mel = LogMel(spec.num_mel_bins, weights.runtime.device)
@@ -77,6 +81,8 @@ class WhisperEncoder:
             [weights.linear(f"{name}.k_proj", f"{name}.v_proj") for name in crosses],
         )
         self.cached_tail = _uses_tail(config, weights)
+        if not self.cached_tail:
+            self.buckets = self.buckets[-1:]
         self._tails: list[Tensor] = []  # for each layer
         if self.cached_tail:
             self._encode_silence(spec)
@@ -84,32 +90,24 @@ class WhisperEncoder:
     def blank(self) -> EncoderInput:
         return EncoderInput(bytes(4 * SAMPLES_PER_POSITION))
 
-    def check(self, window: EncoderInput) -> None:
-        check_audio(window, WINDOW_SAMPLES)
-
-    def encode(self, windows: Sequence[EncoderInput]) -> EncoderOutput:
-        positions = max(map(self._positions_for, windows))
-        samples = np.zeros((len(windows), positions * SAMPLES_PER_POSITION), np.float32)
-        for row, window in zip(samples, windows, strict=True):
-            row[: len(window.media) // 4] = np.frombuffer(window.media, np.float32)
-        x = self._embed(self._log_mel(torch.from_numpy(samples).to(self._runtime.device)))
-        for i, layer in enumerate(self._layers):
-            x = layer(x, self._tails[i][positions:] if positions < len(self._positions) else None)
+    def measure(self, window: EncoderInput) -> WindowShape:
+        heard = math.ceil(count_samples(window, WINDOW_SAMPLES) / SAMPLES_PER_POSITION)
         whole = len(self._positions)
-        return EncoderOutput(x, [whole] * len(x), exact=positions == whole)
+        computed = min(heard + _MARGIN, whole) if self.cached_tail and not window.full else whole
+        return WindowShape(4 * SAMPLES_PER_POSITION * computed, whole, exact=computed == whole)
 
-    def write(self, encoded: EncoderOutput, slots: Sequence[int]) -> None:
+    def forward(self, media: Tensor, sizes: Tensor | None) -> EncoderOutput:
+        x = self._embed(self._log_mel(media.view(torch.float32)))
+        end = x.shape[1]
+        for i, layer in enumerate(self._layers):
+            x = layer(x, self._tails[i][end:] if end < len(self._positions) else None)
+        return EncoderOutput(x)
+
+    def write(self, encoded: EncoderOutput, slots: Tensor) -> None:
         self._cross.write(encoded.hidden_states, self._kv_cache, slots)
-        if not encoded.exact:
-            end = encoded.hidden_states.shape[1]
-            for slot in slots:
-                self._kv_cache.cross_kv[:, :, slot, :, end:] = self._silent_slot[:, :, 0, :, end:]
-
-    def _positions_for(self, window: EncoderInput) -> int:
-        if window.full or not self.cached_tail:
-            return len(self._positions)
-        heard = math.ceil(len(window.media) / 4 / SAMPLES_PER_POSITION)
-        return min(heard + _MARGIN, len(self._positions))
+        if (end := encoded.hidden_states.shape[1]) < len(self._positions):
+            tail = self._silent_slot[..., end:, :]
+            copy_to_slots(self._kv_cache.cross_kv[..., end:, :], slots, tail)
 
     def _embed(self, features: Tensor) -> Tensor:
         x = _convolve(self._conv1, features.to(self._runtime.dtype), stride=1)
@@ -123,19 +121,17 @@ class WhisperEncoder:
             self._tails.append(layer.project(x)[0, :, 1:].clone())
             x = layer(x)
         self._silent_slot = torch.empty_like(self._kv_cache.cross_kv[:, :, :1])
-        self._cross.write(x, KVCache(self._silent_slot, self._kv_cache.self_kv), [0])
+        first = torch.zeros(1, dtype=torch.int64, device=x.device)
+        self._cross.write(x, KVCache(self._silent_slot, self._kv_cache.self_kv), first)
 
 
 def _uses_tail(config: ReplicaConfig, weights: Weights) -> bool:
     runtime = weights.runtime
-    # float32 is the exact path. A GPU batches windows, and there a clip's margin would depend on
-    # the length of its neighbours.
-    if runtime.precision == "float32" or runtime.is_cuda:
+    if runtime.precision == "float32":  # the exact path
         return False
     if config.cached_tail is not None:
         return config.cached_tail
-    tuned = config.precision == "auto" and runtime.precision == "int8"
-    return tuned and weights.fingerprint() in _MEASURED_WITH_TAIL
+    return config.precision == "auto" and weights.fingerprint() in _MEASURED_WITH_TAIL
 
 
 def _as_linear(weights: Weights, name: str) -> tuple[Tensor, Tensor]:

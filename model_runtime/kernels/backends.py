@@ -9,7 +9,7 @@ from torch import Tensor
 
 from model_runtime.devices import CPU_FEATURES, Runtime, has_avx2
 from model_runtime.kernels import native, plain
-from model_runtime.kernels.selftest import KernelError, check_backend
+from model_runtime.kernels.selftest import SelfTestError, check_backend
 from model_runtime.layers import FloatLinear, Linear
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ def choose_backend(runtime: Runtime, head_dim: int) -> Backend:
             backend = BACKENDS[name](runtime, head_dim)
             if name in CPU_FEATURES:  # Triton is checked on the model's own shapes, by the runner.
                 check_backend(backend, head_dim)
-        except (ImportError, OSError, RuntimeError, KernelError) as error:
+        except (ImportError, OSError, RuntimeError, SelfTestError) as error:
             warnings.append(f"the {name} kernels are off, so slower ones run: {error}")
             log.warning("SLOW PATH: %s", warnings[-1])
         else:

@@ -19,12 +19,12 @@ _INT8_TOLERANCE, _FLOAT_TOLERANCE = 0.05, 2e-3
 _Random = Callable[..., Tensor]
 
 
-class KernelError(Exception):
+class SelfTestError(Exception):
     """A kernel's result is wrong."""
 
 
 def check_backend(backend: "Backend", head_dim: int) -> None:
-    """Raises KernelError unless every operator is right, on sizes that leave partial tiles."""
+    """Raises SelfTestError unless every operator is right, on sizes that leave partial tiles."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -65,4 +65,4 @@ def _check_slots(backend: "Backend", head_dim: int, dtype: torch.dtype, random: 
 def _compare(what: str, ours: Tensor, exact: Tensor, tolerance: float) -> None:
     error = ((ours - exact).norm() / exact.norm()).item()
     if not error <= tolerance:
-        raise KernelError(f"their {what} failed its self-test, differing by {error:.3g}")
+        raise SelfTestError(f"their {what} failed its self-test, differing by {error:.3g}")

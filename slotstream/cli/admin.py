@@ -165,7 +165,7 @@ def stats(
         rows.append([g.gateway, up, *load, audio, g.fallbacks, ends])
     print_table(["Gateway", ">Up", ">Running", ">Refused", ">Audio", ">Fallbacks", "Ended"], rows)
     for replica in counters.replicas:
-        for warning in replica.decoder.warnings:
+        for warning in (*replica.encoder.warnings, *replica.decoder.warnings):
             say(f"warning: {replica.replica}: {warning}")
 
 

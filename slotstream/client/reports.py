@@ -95,6 +95,8 @@ class EncoderStats:
     current_seconds: float
     cached_tail: bool
     pid: int
+    mode: str = ""
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

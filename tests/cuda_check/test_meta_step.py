@@ -13,6 +13,7 @@ from decoder_svc import step as step_module
 from decoder_svc.models import load_decoder
 from decoder_svc.rows import OUTPUT_WIDTH, Row
 from decoder_svc.sampling.logits_processors import LogitsProcessorState
+from encoder_svc.models import load_encoder
 from model_runtime.devices import Runtime
 from model_runtime.kernels.backends import REFERENCE
 from tests.support.attention import triton_backend
@@ -80,6 +81,17 @@ def test_the_step_never_waits_for_the_host_or_touches_its_memory(state, rows, fa
         torch.float32,
         META,
     )
+
+
+def test_nor_does_the_encoder(toy, state):
+    config = dataclasses.replace(toy.config, cached_tail=True)
+    encoder = load_encoder(config, toy.checkpoint, state.model.runtime, state.kv_cache)
+    media = torch.empty((2, encoder.buckets[0]), dtype=torch.uint8, device=META)
+    sizes, slots = torch.empty((2, 2), dtype=torch.int64, device=META)
+    with HostGuard(), DeviceGuard():
+        encoded = encoder.forward(media, sizes)
+        encoder.write(encoded, slots)
+    assert encoded.hidden_states.is_meta
 
 
 FAULTS = {

@@ -7,9 +7,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from benchmarks.rig import Rig
 from decoder_svc.graphs import GraphRunner
 from decoder_svc.rows import BEST, Row
-from decoder_svc.selftest import SelfTestError, check_steps
+from decoder_svc.selftest import check_steps
 from decoder_svc.step import step
 from model_runtime.devices import has_avx2
+from model_runtime.kernels.selftest import SelfTestError
 
 SIZES = range(1, 41)
 

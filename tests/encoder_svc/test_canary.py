@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks import random_models
 from benchmarks.oracle import Oracle
@@ -42,6 +41,11 @@ def features(clips):
 
 def inputs(clips):
     return [EncoderInput(clip.tobytes()) for clip in clips]
+
+
+def forward(rig, clips):
+    padded = torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, clips)), batch_first=True)
+    return rig.encoder.forward(padded.view(torch.uint8), torch.tensor([c.nbytes for c in clips]))
 
 
 def assert_transformers_tokens(rig, model, clips, requests):
@@ -92,11 +96,11 @@ def test_hidden_states_and_time_maps_are_transformers(rig, clips):
     model.set_attn_implementation("eager")
     theirs = model.model.encoder(**features(clips), output_attentions=True)
     maps = sum(theirs.attentions[i][:, head] for i, head in rig.spec.time_map_heads) / 2
-    ours = rig.encoder.encode(inputs(clips))
-    rig.encoder.write(ours.select([3, 2, 0]), [0, 1, 2])
-    assert list(ours.lengths) == theirs.attention_mask.sum(dim=1).tolist() == [5, 5, 40, 16]
-    for slot, i in enumerate([3, 2, 0]):
-        n = ours.lengths[i]
+    ours = forward(rig, clips)
+    rig.encoder.write(ours, torch.tensor([3, 2, 0, 1]))
+    lengths = [rig.encoder.measure(window).length for window in inputs(clips)]
+    assert lengths == theirs.attention_mask.sum(dim=1).tolist() == [5, 5, 40, 16]
+    for i, (slot, n) in enumerate(zip([3, 2, 0, 1], lengths, strict=True)):
         expected = theirs.last_hidden_state[i, :n]
         torch.testing.assert_close(ours.hidden_states[i, :n], expected, atol=2e-4, rtol=0)
         kept = rig.kv_cache.read_time_map(rig.spec, slot, n)
@@ -118,20 +122,9 @@ def test_alignment_follows_the_time_map(rig, clips):
 
 
 def test_a_window_of_nans_does_not_reach_its_neighbour(rig, clips):
-    alone = rig.encoder.encode(inputs(clips[3:])).hidden_states[0]
-    together = rig.encoder.encode(inputs([clips[3], clips[2] * np.nan])).hidden_states[0]
+    alone = forward(rig, clips[3:]).hidden_states[0]
+    together = forward(rig, [clips[3], clips[2] * np.nan]).hidden_states[0]
     torch.testing.assert_close(together[: len(alone)], alone, atol=1e-4, rtol=0)
-
-
-@pytest.mark.cuda_check
-def test_a_traced_forward_pass_follows_the_lengths_that_it_is_given(rig, clips):
-    samples, counts = torch.zeros(1, 64_000), torch.tensor([64_000])
-    replay = make_fx(lambda: rig.encoder.forward(samples, counts))()
-    for clip in clips:
-        samples[0, : len(clip)], counts[0] = torch.from_numpy(clip), len(clip)
-        alone = rig.encoder.encode(inputs([clip])).hidden_states[0]
-        replayed = replay()[0][0, : len(alone)]
-        torch.testing.assert_close(replayed, alone, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
@@ -145,7 +138,7 @@ def test_the_shortest_and_the_longest_window_fit_a_slot(rig, precision):
         rows = rig.kv_cache.read_time_map(rig.spec, 0, length).sum(dim=1)
         assert rows.tolist() == pytest.approx([1] * length, abs=0.01)
     with pytest.raises(InvalidInput, match="30 s"):
-        rig.encoder.check(EncoderInput(bytes(4 * 480_001)))
+        rig.encoder.measure(EncoderInput(bytes(4 * 480_001)))
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.random_models import start_prompt
 from benchmarks.rig import Rig
-from encoder_svc.layers import EncoderInput
+from encoder_svc.layers import EncoderInput, WindowShape
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.devices import cpu_backends
+from model_runtime.families.whisper import SAMPLES_PER_POSITION
 from model_runtime.kernels import native
 from tests.support import media
 
@@ -38,9 +39,8 @@ def test_the_tuned_path_hears_the_same_with_the_cached_tail_and_without(tuned):
 
 def test_the_tail_spares_all_but_the_audio_and_a_margin(tuned):
     def positions(seconds, full=False):
-        return tuned.encoder.encode(
-            [EncoderInput(media.silence(seconds).tobytes(), full)]
-        ).hidden_states.shape[1]
+        window = EncoderInput(media.silence(seconds).tobytes(), full)
+        return tuned.encoder.measure(window).size / 4 / SAMPLES_PER_POSITION
 
     assert [positions(0), positions(2), positions(29), positions(2, True)] == [150, 250, 1500, 1500]
 
@@ -54,7 +54,7 @@ def test_the_tail_spares_all_but_the_audio_and_a_margin(tuned):
 )
 def test_the_tail_is_not_used_where_it_was_not_asked_for_and_never_in_float32(config):
     encoder = Rig(TINY, slots=1, self_slots=1, **config).encoder
-    assert encoder.encode([encoder.blank()]).hidden_states.shape[1] == 1500
+    assert encoder.measure(encoder.blank()) == WindowShape(4 * 30 * media.RATE, 1500, exact=True)
 
 
 @pytest.mark.parametrize(
@@ -93,4 +93,4 @@ def test_without_a_compiler_the_same_step_runs_uncompiled_and_the_log_says_so(
 
 def test_a_window_of_over_30_seconds_is_refused_not_cut(tuned):
     with pytest.raises(ValueError, match="30 s"):
-        tuned.encoder.check(EncoderInput(media.silence(30.1).tobytes()))
+        tuned.encoder.measure(EncoderInput(media.silence(30.1).tobytes()))

@@ -3,7 +3,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.oracle import Oracle
-from benchmarks.random_models import random_media, start_prompt
+from benchmarks.random_models import random_media, start_prompt, whisper_toy
 from benchmarks.rig import Rig
 from decoder_svc.alignment import align
 from decoder_svc.jobs import align_job
@@ -37,7 +37,9 @@ def captured_rig(folder, windows, precision, compile):
     rig = Rig(folder, device="cuda", precision=precision, compile=compile)
     assert rig.runner.warnings == []
     assert (rig.runner.mode, rig.runner.state.backend.attention) == ("cuda-graphs", "triton")
-    rig.kv_cache.self_kv[:, :, :-1] = torch.nan
+    rig.encoder_runner.use_graphs(CudaCapture(), batch_sizes=(4,))
+    assert (rig.encoder_runner.mode, rig.encoder_runner.warnings) == ("cuda-graphs", [])
+    rig.kv_cache.self_kv[:, :, : rig.kv_cache.scratch_self] = torch.nan
     rig.encode_batch([EncoderInput(media) for media in windows], range(4))
     return rig
 
@@ -112,6 +114,27 @@ def test_a_step_is_one_graph_with_one_copy_each_way_and_no_new_memory(half):
     assert sum("Memcpy HtoD (Pinned" in name for name in names) == 1
     assert sum("Memcpy DtoH" in name for name in names) == 1
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+
+
+def test_an_encoder_pass_is_one_graph(half, windows):
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as trace:
+        half.encode_batch([EncoderInput(media) for media in windows], range(4))
+        half.runtime.synchronize()
+    names = [event.name for event in trace.events()]
+    assert names.count("cudaGraphLaunch") == 1
+    assert not [name for name in names if "LaunchKernel" in name]
+
+
+def test_the_cached_tail_gives_what_it_gives_on_a_cpu(tmp_path):
+    folder, slots = whisper_toy(tmp_path), []
+    for device in ("cpu", "cuda"):
+        rig = Rig(folder, device=device, precision="float16", cached_tail=True)
+        if device == "cuda":
+            rig.encoder_runner.use_graphs(CudaCapture(), batch_sizes=(1,))
+        rig.encode(random_media(rig.spec, 0, seconds=7), 1)  # With its margin, just a bucket.
+        slots.append(rig.kv_cache.cross_kv[:, :, 1].cpu())
+    assert rig.encoder_runner.mode == "cuda-graphs"
+    torch.testing.assert_close(*slots, atol=0.05, rtol=0)
 
 
 def test_words_align_on_the_device(half):

@@ -48,6 +48,7 @@ def test_processes_share_the_pool_through_eviction_and_a_killed_decoder(folder):
             decoder = await client.decoder.GetStats(request, metadata=client.metadata)
             assert (decoder.mode, decoder.attention) == ("cuda-graphs", "triton")
             encoder = await client.encoder.GetStats(request, metadata=client.metadata)
+            assert encoder.mode == "cuda-graphs"
             assert encoder.batches < encoder.windows
 
     async def kill_the_decoder_at_work():

@@ -469,6 +469,8 @@ class EncoderStats(google.protobuf.message.Message):
     CURRENT_SECONDS_FIELD_NUMBER: builtins.int
     CACHED_TAIL_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     windows: builtins.int
     """Windows encoded, and how many of them read the cached tail."""
     tail_windows: builtins.int
@@ -478,6 +480,12 @@ class EncoderStats(google.protobuf.message.Message):
     """How long the work in hand has taken so far; 0 when idle."""
     cached_tail: builtins.bool
     pid: builtins.int
+    mode: builtins.str
+    """"eager" or "cuda-graphs"."""
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Why a faster mode is not in use."""
+
     def __init__(
         self,
         *,
@@ -488,8 +496,10 @@ class EncoderStats(google.protobuf.message.Message):
         current_seconds: builtins.float = ...,
         cached_tail: builtins.bool = ...,
         pid: builtins.int = ...,
+        mode: builtins.str = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "busy_seconds", b"busy_seconds", "cached_tail", b"cached_tail", "current_seconds", b"current_seconds", "pid", b"pid", "tail_windows", b"tail_windows", "windows", b"windows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "busy_seconds", b"busy_seconds", "cached_tail", b"cached_tail", "current_seconds", b"current_seconds", "mode", b"mode", "pid", b"pid", "tail_windows", b"tail_windows", "warnings", b"warnings", "windows", b"windows"]) -> None: ...
 
 global___EncoderStats = EncoderStats
 
