@@ -30,6 +30,11 @@ def whisper_turbo(folder: Path) -> Path:
     return _whisper(folder, width=1280, encoder_layers=32, decoder_layers=4, vocab=51_866, bins=128)
 
 
+def whisper_large(folder: Path) -> Path:
+    """The shapes of whisper-large-v3."""
+    return _whisper(folder, 1280, encoder_layers=32, decoder_layers=32, vocab=51_866, bins=128)
+
+
 def whisper_toy(folder: Path, vocab: int = 2600) -> Path:
     return _whisper(folder, width=128, encoder_layers=1, decoder_layers=2, vocab=vocab, bins=80)
 

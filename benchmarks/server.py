@@ -1,4 +1,4 @@
-"""A real `slotstream serve` on the CPU, and a client of it."""
+"""A real `slotstream serve`, and a client of it."""
 
 import asyncio
 import os
@@ -24,11 +24,15 @@ class Setup:
     """The settings that a benchmark changes. None leaves the server's default."""
 
     models: tuple[str, ...]
+    device: str = "cpu"
+    executor: str | None = None
+    gateways: int | None = None
     reuse: bool = False
     precision: str | None = None
     compile: bool | None = None
     cached_tail: bool | None = None
     slots: int | None = None
+    self_slots: int | None = None
 
     def changes(self) -> dict[str, str]:
         settings = asdict(self) | {"models": None}
@@ -39,6 +43,7 @@ class Setup:
 
 
 class Server:
+    address: str
     client: AsyncClient
     start_seconds: float
 
@@ -66,7 +71,7 @@ class Server:
 
     async def start(self) -> None:
         """Returns once the server is ready. Each model is served under its source's name."""
-        flags = ["--device", "cpu", "--port", "0", "--http-port", "0"]
+        flags = ["--port", "0", "--http-port", "0"]
         for source in self.setup.models:
             flags += ["--model", f"{short_name(source)}={source}"]
         began = time.monotonic()
@@ -83,7 +88,8 @@ class Server:
                 raise RuntimeError(f"the server did not start:\n{self._log.read_text()[-2000:]}")
             await asyncio.sleep(0.1)
         self.start_seconds = time.monotonic() - began
-        self.client = AsyncClient(ready[1])
+        self.address = ready[1]
+        self.client = AsyncClient(self.address)
 
     async def wait_until_compiled(self) -> None:
         """A server answers before its steps are compiled, and compiling would take cores."""

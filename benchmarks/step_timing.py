@@ -17,15 +17,17 @@ from model_runtime.devices import Runtime
 POSITION = 32  # of the timed rows: the middle of a usual text
 
 
-def median_seconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[float]:
+def median_seconds(
+    runs: Sequence[Callable[[], object]], repeats: int, warm_ups: int = 2
+) -> list[float]:
     """The runs take turns, so that a drifting machine treats them alike."""
     times: list[list[float]] = [[] for _ in runs]
-    for _ in range(repeats + 2):
+    for _ in range(warm_ups + repeats):
         for run, taken in zip(runs, times, strict=True):
             start = time.perf_counter()
             run()
             taken.append(time.perf_counter() - start)
-    return [statistics.median(taken[2:]) for taken in times]
+    return [statistics.median(taken[warm_ups:]) for taken in times]
 
 
 def stepper(runner: ModelRunner, rows: int, windows: int | None = None) -> Callable[[], object]:

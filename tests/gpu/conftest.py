@@ -11,6 +11,12 @@ def cuda():
     torch.backends.cudnn.allow_tf32 = False  # For the convolutions of transformers' float32.
 
 
-@pytest.fixture(scope="session", params=["whisper_turbo", "canary_large", "blip_large"])
+# With several processes, each model's tests stay together and so share its weights.
+MODELS = ("whisper_turbo", "canary_large", "blip_large")
+
+
+@pytest.fixture(
+    scope="session", params=[pytest.param(m, marks=pytest.mark.xdist_group(m)) for m in MODELS]
+)
 def folder(request, cuda, tmp_path_factory):
     return getattr(random_models, request.param)(tmp_path_factory.mktemp(request.param))

@@ -1,0 +1,59 @@
+"""What is served, and how hard.
+
+The weights are random, so every request is held to the same number of tokens.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchmarks import random_models
+from benchmarks.audio import read_audio, write_wav
+from benchmarks.peers.install import ROOT
+
+CLIP = ROOT / "samples/speech.flac"
+PHOTO = ROOT / "samples/photo.jpg"
+_CLIPS_IN_A_WINDOW = 3
+
+
+@dataclass(frozen=True)
+class Shapes:
+    name: str
+    make: Callable[[Path], Path]
+    toy: Callable[[Path], Path]  # stands in for them on a CPU
+    slots: int  # of each kind. All five servers and their pools fit in 80 GB.
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    shapes: Shapes
+    media: Path | None  # None: a recording that nearly fills a window
+    tokens: int
+    target: float | None = None  # requests a second, on an H100 or H200
+    cached_tail: bool = False
+
+    def file(self, scratch: Path) -> Path:
+        if self.media:
+            return self.media
+        if not (path := scratch / "window.wav").exists():
+            write_wav(path, [read_audio(CLIP)] * _CLIPS_IN_A_WINDOW)
+        return path
+
+    def for_a_cpu(self) -> "Case":
+        shapes = replace(self.shapes, make=self.shapes.toy, slots=4)
+        return replace(self, shapes=shapes, tokens=8, target=None)
+
+
+_TURBO = Shapes("turbo", random_models.whisper_turbo, random_models.whisper_toy, 192)
+_LARGE = Shapes("large-v3", random_models.whisper_large, random_models.whisper_toy, 80)
+_CANARY = Shapes("canary", random_models.canary_large, random_models.canary_toy, 128)
+_BLIP = Shapes("blip", random_models.blip_large, random_models.blip_toy, 128)
+
+CASES = (
+    Case("turbo, a clip", _TURBO, CLIP, 32, target=200, cached_tail=True),
+    Case("turbo, a clip, no cached tail", _TURBO, CLIP, 32),
+    Case("large-v3, a window", _LARGE, None, 96, target=68),
+    Case("Canary, a clip", _CANARY, CLIP, 32),
+    Case("BLIP, a photograph", _BLIP, PHOTO, 32),
+)
