@@ -10,6 +10,7 @@ from torch import Tensor
 from cache_daemon.kv_cache import KVCache
 from model_runtime.config import SAMPLE_RATE, InvalidInput, ModelSpec
 from model_runtime.kernels.backends import Backend
+from model_runtime.kernels.plain import Tail
 from model_runtime.layers import LayerNorm, Linear
 
 
@@ -73,13 +74,10 @@ class EncoderLayer:
         qkv = self.qkv_proj(x.flatten(0, 1), norm=self.self_attn_norm)
         return qkv.view(*x.shape[:2], 3, self.num_heads, -1)
 
-    def __call__(self, x: Tensor, tail: Tensor | None = None) -> Tensor:
-        """`tail` holds the keys and values of later positions: [positions, 2, heads, head_dim]."""
-        qkv = self.project(x)
-        keys_values = qkv[:, :, 1:]
-        if tail is not None:
-            keys_values = torch.cat([keys_values, tail.expand(len(x), *tail.shape)], dim=1)
-        attended = self.backend.window_attention(qkv[:, :, 0], *keys_values.unbind(2))
+    def __call__(self, x: Tensor, tail: Tail | None = None) -> Tensor:
+        """`tail` holds the keys and values of positions beyond those of `x`."""
+        queries, keys, values = self.project(x).unbind(2)
+        attended = self.backend.window_attention(queries, keys, values, tail)
         rows = x.flatten(0, 1)
         rows = self.o_proj(attended.reshape(rows.shape), residual=rows)
         inner = self.up_proj(rows, norm=self.mlp_norm, activation="gelu")
@@ -103,7 +101,8 @@ class CrossProjection:
             projected = project(rows).view(windows, positions, 2, cross_kv.shape[3], -1)
             if cross_kv.dtype == torch.int8:  # The backend quantises as it stores.
                 where = slots.repeat_interleave(positions), torch.arange(positions).repeat(windows)
-                self.backend.store(*projected.flatten(0, 1).unbind(1), cross_kv, i, *where)
+                keys, values = projected.flatten(0, 1).unbind(1)
+                self.backend.store(keys, values, cross_kv, i, *where)
             else:
                 copy_to_slots(
                     cross_kv[i, ..., :positions, :], slots, projected.permute(2, 0, 3, 1, 4)

@@ -32,6 +32,7 @@ from model_runtime.families.whisper import (
     WINDOW_SAMPLES,
     WhisperSpec,
 )
+from model_runtime.kernels.plain import Tail
 from model_runtime.layers import Linear
 from model_runtime.weights import Weights
 
@@ -83,7 +84,7 @@ class WhisperEncoder:
         self.cached_tail = _uses_tail(config, weights)
         if not self.cached_tail:
             self.buckets = self.buckets[-1:]
-        self._tails: list[Tensor] = []  # for each layer
+        self._tails: list[Tensor] = []  # for each layer, packed from the last position backwards
         if self.cached_tail:
             self._encode_silence(spec)
 
@@ -98,9 +99,9 @@ class WhisperEncoder:
 
     def forward(self, media: Tensor, sizes: Tensor | None) -> EncoderOutput:
         x = self._embed(self._log_mel(media.view(torch.float32)))
-        end = x.shape[1]
+        rest = len(self._positions) - x.shape[1]
         for i, layer in enumerate(self._layers):
-            x = layer(x, self._tails[i][end:] if end < len(self._positions) else None)
+            x = layer(x, Tail(self._tails[i], rest) if rest else None)
         return EncoderOutput(x)
 
     def write(self, encoded: EncoderOutput, slots: Tensor) -> None:
@@ -118,7 +119,8 @@ class WhisperEncoder:
         shape = (1, 2 * spec.max_source_positions, spec.num_mel_bins)
         x = self._embed(torch.full(shape, _SILENCE, device=self._runtime.device))
         for layer in self._layers:
-            self._tails.append(layer.project(x)[0, :, 1:].clone())
+            _, keys, values = layer.project(x)[0].flip(0).unbind(1)
+            self._tails.append(layer.backend.pack_tail(keys, values))
             x = layer(x)
         self._silent_slot = torch.empty_like(self._kv_cache.cross_kv[:, :, :1])
         first = torch.zeros(1, dtype=torch.int64, device=x.device)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 from torch import Tensor
 
@@ -15,6 +16,13 @@ from model_runtime.layers import FloatLinear, Linear
 log = logging.getLogger(__name__)
 
 
+class WindowAttention(Protocol):
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, tail: plain.Tail | None = None
+    ) -> Tensor:
+        """The encoder's attention. Each tensor is [windows, positions, heads, head_dim]."""
+
+
 @dataclass(frozen=True)
 class Backend:
     """`kv_cache` is one of the KV cache's two tensors, `slots`, `positions` and `lengths` are
@@ -24,8 +32,7 @@ class Backend:
     attention: str  # what GetStats calls its `store` and `attend`
     # (weight, bias): quantises and packs one layer.
     int8_linear: Callable[[Tensor, Tensor], Linear]
-    # The encoder's (queries, keys, values), each [windows, positions, heads, head_dim].
-    window_attention: Callable[[Tensor, Tensor, Tensor], Tensor]
+    window_attention: WindowAttention
     # (keys, values, kv_cache, layer, slots, positions)
     store: Callable[[Tensor, Tensor, Tensor, int, Tensor, Tensor], None]
     # (queries, kv_cache, layer, slots, lengths, split). What lies beyond a row's length never
@@ -34,6 +41,8 @@ class Backend:
     warnings: tuple[str, ...] = ()  # why a faster backend is not in use
     # Replaces `int8_linear` in encoders, whose layers always have many rows.
     encoder_linear: Callable[[Tensor, Tensor], Linear] | None = None
+    # (keys, values), each [positions, heads, head_dim]: as `window_attention` reads a tail.
+    pack_tail: Callable[[Tensor, Tensor], Tensor] = plain.pack_tail
 
     def for_encoder(self) -> "Backend":
         return replace(self, int8_linear=self.encoder_linear or self.int8_linear)
@@ -69,7 +78,8 @@ def _native(isa: str, runtime: Runtime, head_dim: int) -> Backend:
     backend = replace(_TORCH, name=isa, int8_linear=partial(native.NativeLinear, isa))
     # Its products are in integers, so it is not for the exact path.
     if head_dim == native.WINDOW_HEAD_DIM and runtime.precision == "int8":
-        backend = replace(backend, window_attention=partial(native.window_attention, isa))
+        attention, pack = partial(native.window_attention, isa), partial(native.pack_tail, isa)
+        backend = replace(backend, window_attention=attention, pack_tail=pack)
     if head_dim in native.SLOT_HEAD_DIMS:
         store, attend = ops.store.default, ops.attend.default
         backend = replace(backend, attention="native", store=store, attend=attend)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_runtime.kernels.plain import OneDnnProduct
+from model_runtime.kernels.plain import OneDnnProduct, Tail
 from model_runtime.layers import Activation, LayerNorm
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ _FLAGS = {
 }
 SLOT_HEAD_DIMS = (64, 96, 128)
 WINDOW_HEAD_DIM = 64
-_BLOCK, _BLOCK_WORDS = 64, 17  # inputs, and the int32 that an output takes for them
+_BLOCK = 64  # inputs, or keys
 _ACTIVATIONS = {None: 0, "gelu": 1, "relu": 2, "silu": 3}  # as in common/linear.h
 
 Operators = Any  # a namespace of torch.ops, with what common/torch.cpp defines
@@ -94,8 +94,19 @@ def _linear_shape(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor, *_: o
     return x.new_empty(x.shape[0], bias.shape[0])
 
 
-def window_attention(isa: str, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    each = list(map(load(isa).window_attention.default, queries, keys, values))
+def pack_tail(isa: str, keys: Tensor, values: Tensor) -> Tensor:
+    ops = load(isa)
+    *_, block_bytes = ops.layout()
+    tail = torch.empty(keys.shape[1], -(-len(keys) // _BLOCK), block_bytes, dtype=torch.int8)
+    ops.pack_tail.default(keys, values, tail)
+    return tail
+
+
+def window_attention(
+    isa: str, queries: Tensor, keys: Tensor, values: Tensor, tail: Tail | None = None
+) -> Tensor:
+    attend, shared = load(isa).window_attention.default, tail or (None, 0)
+    each = [attend(*window, *shared) for window in zip(queries, keys, values, strict=True)]
     return each[0][None] if len(each) == 1 else torch.stack(each)
 
 
@@ -104,8 +115,10 @@ class NativeLinear:
 
     def __init__(self, isa: str, weight: Tensor, bias: Tensor) -> None:
         ops = load(isa)
-        panel = ops.panel_width()
-        shape = (-(-len(weight) // panel), -(-weight.shape[1] // _BLOCK), _BLOCK_WORDS, 4 * panel)
+        panel, group, _ = ops.layout()
+        inputs = weight.shape[1]
+        words = -(-inputs // group) + -(-inputs // _BLOCK) * _BLOCK // 4  # as in common/linear.h
+        shape = (-(-len(weight) // panel), words, 4 * panel)
         self._packed = torch.zeros(shape, dtype=torch.int8)
         self._scales = torch.zeros(shape[0] * panel)
         # In parts, so that a large float16 layer is never whole in float32.

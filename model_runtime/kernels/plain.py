@@ -1,5 +1,7 @@
 """The kernels in plain torch: the reference that others are checked against, and the fallback."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +10,13 @@ from model_runtime.layers import Activation, LayerNorm, epilogue
 
 # In an int8 KV cache, each key or value is followed by its scale, a float32.
 SCALE_BYTES = 4
+
+
+class Tail(NamedTuple):
+    """Keys and values that windows attend to besides their own."""
+
+    packed: Tensor  # from the backend's `pack_tail`
+    length: int  # Only so many, from the first, are seen.
 
 
 class OneDnnProduct:
@@ -73,7 +82,16 @@ def _quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x / scale).round_().to(torch.int8), scale
 
 
-def window_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def pack_tail(keys: Tensor, values: Tensor) -> Tensor:
+    return torch.stack([keys, values])
+
+
+def window_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, tail: Tail | None = None
+) -> Tensor:
+    if tail is not None:
+        shared = tail.packed[:, None, : tail.length].expand(-1, len(keys), -1, -1, -1)
+        keys, values = torch.cat([keys, shared[0]], dim=1), torch.cat([values, shared[1]], dim=1)
     queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
     return F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2)
 

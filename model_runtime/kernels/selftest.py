@@ -32,22 +32,28 @@ def check_backend(backend: "Backend", head_dim: int) -> None:
 
     for make in filter(None, (backend.int8_linear, backend.encoder_linear)):
         _check_linear(make, random)
-    window = random(1, 70, 2, head_dim), *random(2, 1, 150, 2, head_dim)
-    ours, exact = backend.window_attention(*window), plain.window_attention(*window)
-    _compare("window attention", ours, exact, _INT8_TOLERANCE)
+    _check_window(backend, head_dim, random)
     for dtype in (torch.float32, torch.float16, torch.int8):
         _check_slots(backend, head_dim, dtype, random)
 
 
 def _check_linear(make: Callable[[Tensor, Tensor], Linear], random: _Random) -> None:
-    weight, bias = random(136, 200) / 14, random(136)
-    x, residual = random(41, 200), random(41, 136)
-    norm = LayerNorm(1 + random(200) / 4, random(200) / 4, 1e-5)
+    weight, bias = random(136, 330) / 18, random(136)
+    x, residual = random(41, 330), random(41, 136)
+    norm = LayerNorm(1 + random(330) / 4, random(330) / 4, 1e-5)
     linear = make(weight, bias)
     for rows in (1, 8, len(x)):
         ours = linear(x[:rows], norm=norm, activation="gelu", residual=residual[:rows])
         exact = F.gelu(F.linear(norm(x[:rows]), weight, bias))
         _compare("linear layer", ours - residual[:rows], exact, _INT8_TOLERANCE)
+
+
+def _check_window(backend: "Backend", head_dim: int, random: _Random) -> None:
+    queries, (keys, values) = random(1, 70, 2, head_dim), random(2, 1, 150, 2, head_dim)
+    tail = random(2, 100, 2, head_dim)
+    ours = backend.window_attention(queries, keys, values, plain.Tail(backend.pack_tail(*tail), 70))
+    exact = plain.window_attention(queries, keys, values, plain.Tail(plain.pack_tail(*tail), 70))
+    _compare("window attention", ours, exact, _INT8_TOLERANCE)
 
 
 def _check_slots(backend: "Backend", head_dim: int, dtype: torch.dtype, random: _Random) -> None:

@@ -69,7 +69,7 @@ def _without_bias(backend):
 
 def _without_the_last_keys(backend):
     attend = backend.window_attention
-    return {"window_attention": lambda q, k, v: attend(q, k[:, :128], v[:, :128])}
+    return {"window_attention": lambda q, k, v, tail: attend(q, k[:, :128], v[:, :128], tail)}
 
 
 def _always_the_first_slot(backend):

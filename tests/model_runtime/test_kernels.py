@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from model_runtime.devices import CPU_FEATURES, Runtime, cpu_backends, has_avx2
 from model_runtime.kernels import native, plain
-from model_runtime.kernels.backends import BACKENDS
+from model_runtime.kernels.backends import BACKENDS, REFERENCE
 from model_runtime.kernels.selftest import check_backend
 from model_runtime.layers import LayerNorm
 from tests.support.attention import assert_attends_by_slot
@@ -66,7 +66,8 @@ def error(ours, exact):
 
 
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 512, 1024), (7, 240, 40), (5, 61, 77), (131, 192, 136)]
+    ("rows", "inputs", "outputs"),
+    [(1, 512, 1024), (7, 240, 40), (5, 61, 77), (203, 192, 136), (103, 2690, 72)],
 )
 def test_int8_follows_float32_with_all_that_is_fused(layer, rows, inputs, outputs):
     bias = torch.randn(outputs)
@@ -133,6 +134,25 @@ def test_many_small_weights_beside_a_large_one_are_not_lost(load_native):
     q, k, v = torch.zeros(1, 1, 1, 64), torch.zeros(1, 1500, 1, 64), torch.ones(1, 1500, 1, 64)
     q[..., 0], k[0, 700, 0, 0], v[0, 700] = 8, 7, 0  # One key weighs as much as 1,100 others.
     assert error(load_native().window_attention(q, k, v), plain.window_attention(q, k, v)) < 0.03
+
+
+@pytest.mark.parametrize("seen", [0, 1, 64, 150, 200])
+def test_a_tail_counts_as_further_keys_as_far_as_its_length(load_native, seen):
+    backend, q = load_native(), torch.randn(2, 70, 2, 64)
+    own, tail = torch.randn(2, 2, 30, 2, 64), torch.randn(2, 200, 2, 64)
+    own[0] += 20
+    tail[0] += 20 + torch.randn(64) / 2  # Each is packed around its own mean.
+    joined = torch.cat([own, tail[:, None, :seen].expand(-1, 2, -1, -1, -1)], dim=2)
+    exact = plain.window_attention(q, *joined)
+    for each in (backend, REFERENCE):
+        ours = each.window_attention(q, *own, plain.Tail(each.pack_tail(*tail), seen))
+        assert error(ours, exact) < 0.03
+
+
+def test_a_length_beyond_the_tail_is_refused(load_native):
+    backend, x = load_native(), torch.ones(1, 64, 1, 64)
+    with pytest.raises(RuntimeError, match="not that long"):
+        backend.window_attention(x, x, x, plain.Tail(backend.pack_tail(x[0], x[0]), 65))
 
 
 def test_no_query_of_a_window_depends_on_another(load_native):

@@ -10,7 +10,7 @@
 
 #include "vector.h"
 
-constexpr int kTileRows = 6, kPanelVectors = 2, kQueryVectors = 2;
+constexpr int kTileRows = 6, kPanelVectors = 2, kQueryVectors = 2, kKeyRows = 4;
 constexpr int kZeroPoint = 64, kActivationRange = 63;
 constexpr bool kShortSums = true;
 

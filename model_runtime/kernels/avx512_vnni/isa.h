@@ -31,7 +31,7 @@ inline void store_bytes(int8_t* p, Floats a, Floats b, int offset) {
   }
 }
 
-constexpr int kTileRows = 6, kPanelVectors = 4, kQueryVectors = 4;
+constexpr int kTileRows = 6, kPanelVectors = 4, kQueryVectors = 3, kKeyRows = 8;
 constexpr int kZeroPoint = 128, kActivationRange = 127;
 constexpr bool kShortSums = false;
 

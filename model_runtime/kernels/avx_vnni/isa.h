@@ -3,7 +3,7 @@
 
 #include "../avx2/vector.h"
 
-constexpr int kTileRows = 6, kPanelVectors = 2, kQueryVectors = 3;
+constexpr int kTileRows = 6, kPanelVectors = 2, kQueryVectors = 3, kKeyRows = 4;
 constexpr int kZeroPoint = 128, kActivationRange = 127;
 constexpr bool kShortSums = false;
 

@@ -81,6 +81,7 @@ void for_each_row(int64_t rows, const Task& task) {
 
 struct Range {
   int64_t begin, end;
+  int64_t size() const { return end - begin; }
 };
 
 // One of `parts` nearly equal parts of [0, count).

@@ -1,7 +1,7 @@
 // activation(norm(x) @ weight.T + bias) + residual, in 8-bit integers.
 //
-// Weights have a scale for each output. Each row has its own scale for each block of inputs, so an
-// outlier blurs only 63 neighbours, and no row depends on another.
+// Weights have a scale for each output. Each row has its own scale for each group of inputs, so an
+// outlier blurs only its neighbours, and no row depends on another.
 #pragma once
 
 #include "simd.h"
@@ -9,9 +9,12 @@
 namespace linear {
 
 constexpr int kPanel = kPanelVectors * kLanes;  // outputs
-// A panel's block: the sums to start from, which cancel the zero point, and then its steps.
-constexpr int kBlockVectors = (1 + kSteps) * kPanelVectors;
-constexpr int kChunkTiles = 16;  // The most that share one pass over the weights.
+// Short sums hold one block. Elsewhere, scaling every block would cost a fifth of the speed.
+constexpr int kGroupBlocks = kShortSums ? 1 : 4;
+
+// The int32 that one output's weights take. Each group has the sum to start from, which cancels
+// the zero point, and then its blocks' steps. A panel has its outputs' words side by side.
+inline int64_t words_of(int64_t blocks) { return ceil_div(blocks, kGroupBlocks) + blocks * kSteps; }
 
 enum class Activation : int64_t { none, gelu, relu, silu };
 
@@ -22,6 +25,7 @@ struct Input {
   float eps;
 
   int64_t blocks() const { return ceil_div(width, kBlock); }
+  int64_t groups() const { return ceil_div(blocks(), kGroupBlocks); }
 
   // A row after its norm, and padded with zeros to whole blocks.
   const float* read(int64_t index) const {
@@ -78,10 +82,11 @@ struct Output {
   int64_t residual_stride;
   Activation activation;
 
-  void prefetch(int64_t row, int rows, int64_t column) const {
-    for (int64_t r = row; r < row + rows; ++r) UNROLL for (int i = 0; i < kPanel; i += 16) {
-      __builtin_prefetch(y + r * width + column + i, 1);
-      if (residual) __builtin_prefetch(residual + r * residual_stride + column + i);
+  // Were this a call, GCC would drop it for having no effect.
+  INLINE void prefetch(int64_t row, int64_t column) const {
+    UNROLL for (int i = 0; i < kPanel; i += 16) {
+      __builtin_prefetch(y + row * width + column + i, 0, 2);
+      if (residual) __builtin_prefetch(residual + row * residual_stride + column + i, 0, 2);
     }
   }
 
@@ -115,89 +120,144 @@ struct Output {
 inline float pack_output(const float* weights, int64_t blocks, int32_t* lane) {
   float scale = 1e-30f;
   for (int64_t b = 0; b < blocks; ++b)
-    scale = std::max(scale, scale_of(load_block(weights + b * kBlock), 127, kWeightNorm));
-  for (int64_t b = 0; b < blocks; ++b, lane += (1 + kSteps) * kPanel) {
-    int8_t bytes[kSteps][4];
-    store_quantized<0>(bytes[0], load_block(weights + b * kBlock), 1 / scale);
-    int32_t sums[2] = {};
-    for (int step = 0; step < kSteps; ++step) {
-      std::memcpy(lane + (1 + step) * kPanel, bytes[step], 4);
-      UNROLL for (int i = 0; i < 4; ++i) sums[i / 2] -= kZeroPoint * bytes[step][i];
+    scale = std::max(scale, Spread().add(load_block(weights + b * kBlock)).scale(127, kWeightNorm));
+  for (int64_t first = 0; first < blocks; first += kGroupBlocks) {
+    int32_t *start = lane, sums[2] = {};
+    lane += kPanel;
+    for (int64_t b = first; b < std::min(blocks, first + kGroupBlocks); ++b) {
+      int8_t bytes[kSteps][4];
+      store_quantized<0>(bytes[0], load_block(weights + b * kBlock), 1 / scale);
+      for (int step = 0; step < kSteps; ++step, lane += kPanel) {
+        std::memcpy(lane, bytes[step], 4);
+        UNROLL for (int i = 0; i < 4; ++i) sums[i / 2] -= kZeroPoint * bytes[step][i];
+      }
     }
-    *lane = kShortSums ? (uint16_t)sums[0] | (uint32_t)sums[1] << 16 : sums[0] + sums[1];
+    *start = kShortSums ? (uint16_t)sums[0] | (uint32_t)sums[1] << 16 : sums[0] + sums[1];
   }
   return scale;
 }
 
-// Up to kTileRows rows of one block.
+// Up to kTileRows rows of one group.
 struct alignas(32) Quantized {
-  int8_t bytes[kTileRows][kBlock];
+  int8_t bytes[kGroupBlocks][kTileRows][kBlock];
   float scales[kTileRows];
 };
 
-// Multiplies rows with one panel. Meanwhile it prefetches `lines` from `ahead` for each block.
+// Quantises a row into its place in [tiles, groups].
+inline void quantize(const Input& in, int64_t r, Quantized* tiles) {
+  const float* row = in.read(r);
+  Quantized* to = tiles + r / kTileRows * in.groups();
+  const int within = r % kTileRows;
+  for (int64_t left = in.blocks(); left > 0; left -= kGroupBlocks, ++to) {
+    const int blocks = std::min<int64_t>(left, kGroupBlocks);
+    Spread spread;
+    for (int b = 0; b < blocks; ++b) spread.add(load_block(row + b * kBlock));
+    const float factor = 1 / (to->scales[within] = spread.activation_scale());
+    for (int b = 0; b < blocks; ++b, row += kBlock)
+      store_quantized<kZeroPoint>(to->bytes[b][within], load_block(row), factor);
+  }
+}
+
+// What a tile prefetches, a little in each turn: the next weights, and its own results' memory.
+struct Ahead {
+  static constexpr int kTurnBlocks = 64 / kPanel;
+  const char* weights;
+  int64_t stride, lines;  // between two streams, and of each in a turn
+  const Output& out;
+  int64_t column;
+  Range rows;
+
+  INLINE void prefetch(uint64_t block) const {
+    if (block % kTurnBlocks) return;
+    const char* from = weights + block / kTurnBlocks * lines * 64;
+    for (const char* end = from + lines * 64; from < end; from += 64)
+      UNROLL for (int s = 0; s < kStreams; ++s) __builtin_prefetch(from + s * stride, 0, 2);
+    const int64_t first = rows.begin + block;
+    for (int64_t r = first; r < std::min(rows.end, first + kTurnBlocks); ++r)
+      out.prefetch(r, column);
+  }
+};
+
+// Adds the products of rows with some blocks of a panel to `totals`.
 template <int rows>
-void tile(const Quantized* x, const Ints* weights, int64_t blocks, const char* ahead, int64_t lines,
-          Totals& out) {
-  Floats totals[rows][kPanelVectors] = {};
-  for (const Quantized* end = x + blocks; x < end; ++x, weights += kBlockVectors) {
-    for (int64_t i = 0; i < lines; ++i, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+void tile(const Quantized* x, const Ints* weights, int64_t blocks, const Ahead& ahead,
+          Totals& totals) {
+  for (int64_t first = 0; first < blocks; first += kGroupBlocks, ++x) {
     Ints sums[rows][kPanelVectors];
     UNROLL for (int r = 0; r < rows; ++r)
       UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = weights[v];
-    multiply<true>(sums, x->bytes[0], kBlock, 4, weights + kPanelVectors);
-    UNROLL for (int r = 0; r < rows; ++r) UNROLL for (int v = 0; v < kPanelVectors; ++v)
-      totals[r][v] = fma(to_floats(widen(sums[r][v])), splat(x->scales[r]), totals[r][v]);
+    weights += kPanelVectors;
+    int b = 0;
+    do {
+      ahead.prefetch(first + b);
+      multiply<true>(sums, x->bytes[b][0], kBlock, 4, weights);
+      weights += kSteps * kPanelVectors;
+    } while (++b < kGroupBlocks && first + b < blocks);
+    asm volatile("" ::: "memory");  // Or the compiler copies the totals to the stack and back.
+    UNROLL for (int r = 0; r < rows; ++r) {
+      const Floats scale = splat(x->scales[r]);
+      Floats* row = totals + r * kPanelVectors;
+      UNROLL for (int v = 0; v < kPanelVectors; ++v)
+        row[v] = fma(to_floats(widen(sums[r][v])), scale, row[v]);
+    }
   }
-  UNROLL for (int r = 0; r < rows; ++r)
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) out[r * kPanelVectors + v] = totals[r][v];
 }
 
 struct Problem {
   Input in;
-  const Ints* weights;  // [panels, blocks, kBlockVectors]
+  const Ints* weights;  // [panels, words_of(blocks), kPanelVectors]
   const float* scales;  // [panels, kPanel]
   Output out;
 };
 
-// Quantises a row into its place in [tiles, blocks].
-inline void quantize(const Input& in, int64_t r, Quantized* tiles) {
-  const float* row = in.read(r);
-  Quantized* to = tiles + r / kTileRows * in.blocks();
-  const int within = r % kTileRows;
-  for (int64_t b = 0; b < in.blocks(); ++b, row += kBlock)
-    to[b].scales[within] = quantize_block(load_block(row), to[b].bytes[within]);
+// A chunk of tiles shares one reading of the weights, and a pass takes part of a long row. They
+// are sized so that the chunk's rows, and two passes of a panel, stay in the L2 cache.
+constexpr int kChunkTiles = 32, kPassBlocks = 20;
+static_assert(kPassBlocks % kGroupBlocks == 0);
+
+inline int64_t chunk_tiles(const Input& in) {
+  return in.blocks() > 2 * kPassBlocks ? kChunkTiles / 2 : kChunkTiles;
 }
 
 inline void chunk(const Problem& p, const Quantized* quantized, Range tiles, Range panels) {
   constexpr decltype(&tile<1>) kernels[kTileRows] = {tile<1>, tile<2>, tile<3>,
                                                      tile<4>, tile<5>, tile<6>};
   const Output out = p.out;
-  const int64_t blocks = p.in.blocks();
-  // The tiles of one panel share the fetching of the next.
-  const int64_t lines = ceil_div(kBlockVectors * sizeof(Ints), 64 * (tiles.end - tiles.begin));
-  for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-    const Ints* weights = p.weights + panel * blocks * kBlockVectors;
-    const char* next = (const char*)(weights + blocks * kBlockVectors);
-    for (int64_t t = tiles.begin; t < tiles.end; ++t, next += blocks * lines * 64) {
-      const int64_t row = t * kTileRows, column = panel * kPanel;
-      const int count = std::min<int64_t>(kTileRows, p.in.rows - row);
-      Totals totals;
-      out.prefetch(row, count, column);
-      kernels[count - 1](quantized + t * blocks, weights, blocks, next, lines, totals);
-      out.write(row, count, column, totals, p.scales + column);
+  const int64_t all = p.in.blocks(), groups = p.in.groups();
+  const Ints* weights = p.weights + panels.begin * words_of(all) * kPanelVectors;
+  Totals partial[kChunkTiles];
+  for (int64_t column = panels.begin * kPanel; column < panels.end * kPanel; column += kPanel)
+    for (int64_t first = 0; first < all; first += kPassBlocks) {
+      const int64_t blocks = std::min<int64_t>(kPassBlocks, all - first);
+      const bool last = first + blocks == all;
+      const Ints* next = weights + words_of(blocks) * kPanelVectors;
+      // The tiles of one pass share the fetching of the next.
+      const int64_t stream = ceil_div(words_of(blocks) * 4 * kPanel, 64 * kStreams);
+      const int64_t turns = ceil_div(blocks, Ahead::kTurnBlocks);
+      const int64_t lines = ceil_div(stream, turns * tiles.size());
+      Ahead ahead = {(const char*)next, 64 * stream, lines, out, column, {}};
+      for (int64_t t = tiles.begin; t < tiles.end; ++t, ahead.weights += turns * lines * 64) {
+        const int64_t row = t * kTileRows;
+        const int count = std::min<int64_t>(kTileRows, p.in.rows - row);
+        Totals& totals = partial[all > kPassBlocks ? t - tiles.begin : 0];
+        if (!first) UNROLL for (Floats& total : totals) total = Floats{};
+        if (last) ahead.rows = {row, row + count};
+        const Quantized* x = quantized + t * groups + first / kGroupBlocks;
+        kernels[count - 1](x, weights, blocks, ahead, totals);
+        if (last) out.write(row, count, column, totals, p.scales + column);
+      }
+      weights = next;
     }
-  }
 }
 
 inline void run(const Problem& p) {
   const int64_t tiles = ceil_div(p.in.rows, kTileRows), panels = ceil_div(p.out.width, kPanel);
   if (!tiles) return;
   thread_local Scratch memory;
-  Quantized* quantized = memory.get<Quantized>(tiles * p.in.blocks());
+  Quantized* quantized = memory.get<Quantized>(tiles * p.in.groups());
   for_each_row(p.in.rows, [&](int64_t r) { quantize(p.in, r, quantized); });
   // A chunk of few rows is bound by memory, and streams its weights best in long parts.
-  const int64_t chunks = ceil_div(tiles, kChunkTiles), each = chunks == 1 ? 2 : 8;
+  const int64_t chunks = ceil_div(tiles, chunk_tiles(p.in)), each = tiles <= 8 ? 2 : 8;
   const int64_t parts = std::min(ceil_div(each * num_threads(), chunks), ceil_div(p.out.width, 64));
   for_each_task(chunks * parts, [&](int64_t task) {
     chunk(p, quantized, share(tiles, task / parts, chunks), share(panels, task % parts, parts));

@@ -26,12 +26,12 @@ inline linear::Output output_of(int64_t rows, View bias, int64_t activation, Vie
 inline void pack(View weight, View packed, View scales) {
   using linear::kPanel;
   const auto in = input_of(weight, {}, {}, 0);
-  const int64_t panels = ceil_div(in.rows, kPanel), blocks = in.blocks();
-  auto* words = packed.as<int32_t>(Dtype::int8, {panels, blocks, 1 + kSteps, 4 * kPanel});
+  const int64_t panels = ceil_div(in.rows, kPanel), each = linear::words_of(in.blocks());
+  auto* words = packed.as<int32_t>(Dtype::int8, {panels, each, 4 * kPanel});
   float* scale = scales.floats({panels * kPanel});
   for_each_row(in.rows, [&](int64_t r) {
-    int32_t* lane = words + r / kPanel * blocks * (1 + kSteps) * kPanel + r % kPanel;
-    scale[r] = linear::pack_output(in.read(r), blocks, lane);
+    int32_t* lane = words + r / kPanel * each * kPanel + r % kPanel;
+    scale[r] = linear::pack_output(in.read(r), in.blocks(), lane);
   });
 }
 
@@ -40,8 +40,8 @@ inline void linear(View x, View packed, View scales, View bias, View norm_weight
   using linear::kPanel;
   const auto in = input_of(x, norm_weight, norm_bias, eps);
   const auto out = output_of(in.rows, bias, activation, residual, y);
-  const int64_t panels = ceil_div(out.width, kPanel);
-  linear::run({in, packed.as<Ints>(Dtype::int8, {panels, in.blocks(), 1 + kSteps, 4 * kPanel}),
+  const int64_t panels = ceil_div(out.width, kPanel), each = linear::words_of(in.blocks());
+  linear::run({in, packed.as<Ints>(Dtype::int8, {panels, each, 4 * kPanel}),
                scales.floats({panels * kPanel}), out});
 }
 
@@ -90,20 +90,45 @@ struct Heads {
   }
 };
 
-inline void window_attention(View queries, View keys, View values, View out) {
+inline void pack_heads(View keys, View values, window_attention::Packed packed) {
   using namespace window_attention;
-  const int64_t rows = queries.size[0], heads = queries.size[1], length = keys.size[0];
+  const int64_t length = keys.size[0], heads = keys.size[1];
   require(length > 0, "there are no keys");
-  const Heads q(queries, rows, heads, kHeadDim), k(keys, length, heads, kHeadDim);
-  const Heads v(values, length, heads, kHeadDim), o(out, rows, heads, kHeadDim);
+  const Heads k(keys, length, heads, kHeadDim), v(values, length, heads, kHeadDim);
+  for_each_task(heads, [&](int64_t h) { pack(k[h], v[h], packed[h]); });
+}
+
+inline window_attention::Packed packed_of(View tail, int64_t heads) {
+  using window_attention::Block;
+  auto* blocks = tail.as<Block>(Dtype::int8, {heads, tail.size[1], sizeof(Block)});
+  require(tail.stride[1] == sizeof(Block) && tail.stride[0] == tail.size[1] * tail.stride[1] &&
+              (uintptr_t)blocks % alignof(Block) == 0, "the tail is not as it was packed");
+  return {blocks, tail.size[1]};
+}
+
+// Quantises keys and values that many windows attend to.
+inline void pack_tail(View keys, View values, View tail) {
+  require(tail.size[1] == ceil_div(keys.size[0], kBlock), "an operand has a wrong shape");
+  pack_heads(keys, values, packed_of(tail, keys.size[1]));
+}
+
+// The queries also attend to the first `tail_length` keys of the tail, if there is one.
+inline void window_attention(View queries, View keys, View values, View tail, int64_t tail_length,
+                             View out) {
+  using namespace window_attention;
+  const int64_t rows = queries.size[0], heads = keys.size[1], length = keys.size[0];
+  const Heads q(queries, rows, heads, kHeadDim), o(out, rows, heads, kHeadDim);
+  const Packed shared = tail.dims ? packed_of(tail, heads) : Packed{};
+  require(0 <= tail_length && tail_length <= shared.count * kBlock, "the tail is not that long");
   thread_local Scratch memory;
   const int64_t count = ceil_div(length, kBlock), tiles = ceil_div(rows, kQueries);
-  Block* blocks = memory.get<Block>(heads * count);
-  for_each_task(heads, [&](int64_t h) { pack(k[h], v[h], blocks + h * count); });
+  const Packed own = {memory.get<Block>(heads * count), count};
+  pack_heads(keys, values, own);
   const int64_t parts = ceil_div(16 * num_threads(), heads);
   for_each_task(heads * parts, [&](int64_t task) {
     const int64_t h = task / parts;
-    attend(q[h], blocks + h * count, length, o[h], share(tiles, task % parts, parts));
+    attend(q[h], {own[h], length}, {shared[h], tail_length}, o[h],
+           share(tiles, task % parts, parts));
   });
 }
 

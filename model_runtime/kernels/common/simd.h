@@ -5,7 +5,7 @@
 //  - dot(sums, activations, weights): adds four products of bytes to each lane. Activations are
 //    within kActivationRange, and stored with kZeroPoint added.
 //  - widen(sums): a block's sums as int32. With kShortSums, a lane held two of 16 bits until then.
-//  - kTileRows, kPanelVectors and kQueryVectors: tiles that fill its registers.
+//  - kTileRows by kPanelVectors, and kKeyRows by kQueryVectors: tiles that fill its registers.
 #pragma once
 
 #include <algorithm>
@@ -24,6 +24,8 @@
 using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
 
 constexpr float kLog2E = 1.44269504f;
+// A core reads memory a fifth faster in four places at once than in one.
+constexpr int kStreams = 4;
 
 inline Floats splat(float x) { return x - Floats{}; }
 inline Floats abs(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }
@@ -43,14 +45,12 @@ INLINE void store(float* p, Floats x, int64_t count = kLanes) {
   std::memcpy(p, &some, count * sizeof(float));
 }
 
-// 2 ** x for x below 127, by a polynomial of its fraction: degree 2 is good to 2e-3, degree 4 to
-// 6e-5, and degree 7 to float32's rounding.
+// 2 ** x for x below 127, by a polynomial of its fraction: degree 4 is good to 6e-5, and degree 7
+// to float32's rounding.
 template <int degree>
 INLINE Floats exp2(Floats x) {
-  constexpr float minimax[] = {1.00044314f, 0.70344801f, 0.23842894f};
-  constexpr float taylor[] = {1.f,           0.693147181f,  0.240226507f,   0.0555041087f,
-                              0.0096181291f, 0.0013333558f, 0.00015403530f, 0.000015252734f};
-  const float* terms = degree == 2 ? minimax : taylor;
+  constexpr float terms[] = {1.f,           0.693147181f,  0.240226507f,   0.0555041087f,
+                             0.0096181291f, 0.0013333558f, 0.00015403530f, 0.000015252734f};
   constexpr float round = 3 << 22;  // Adding it leaves the nearest integer in the low bits.
   x = max(splat(-60.f), x);         // Keeps products with the result clear of slow denormals.
   Floats whole = x + round, fraction = x - (whole - round), y = splat(terms[degree]);
@@ -93,16 +93,29 @@ INLINE Vectors<count> load_block(const float* p) {
   return x;
 }
 
-// The least scale that keeps a block within `range` and, for kShortSums, within `norm`.
-INLINE float scale_of(const Vectors<kBlock>& x, float range, float norm) {
-  Floats top = {}, squares = {};
-  UNROLL for (Floats v : x) top = max(top, abs(v)), squares = fma(v, v, squares);
-  const float scale = max_of(top) * (1 / range);
-  if constexpr (!kShortSums) return scale;
-  float sums[2] = {};
-  UNROLL for (int i = 0; i < kLanes; ++i) sums[i / 2 % 2] += squares[i];
-  return std::max(scale, std::sqrt(std::max(sums[0], sums[1])) * (1 / norm));
-}
+// How large some blocks of values are, for quantising them with one scale.
+class Spread {
+  Floats top_ = {}, squares_ = {};
+
+ public:
+  INLINE Spread& add(const Vectors<kBlock>& x) {
+    UNROLL for (Floats v : x) top_ = max(top_, abs(v)), squares_ = fma(v, v, squares_);
+    return *this;
+  }
+
+  // The least scale that keeps them within `range` and, for kShortSums, within `norm`.
+  INLINE float scale(float range, float norm) const {
+    const float scale = max_of(top_) * (1 / range);
+    if constexpr (!kShortSums) return scale;
+    float sums[2] = {};
+    UNROLL for (int i = 0; i < kLanes; ++i) sums[i / 2 % 2] += squares_[i];
+    return std::max(scale, std::sqrt(std::max(sums[0], sums[1])) * (1 / norm));
+  }
+
+  INLINE float activation_scale() const {
+    return std::max(scale(kActivationRange, kActivationNorm), 1e-20f);
+  }
+};
 
 // Rounds x * factor, which is within [-127, 127], and stores it with `offset` added.
 template <int offset, size_t vectors>
@@ -113,7 +126,7 @@ INLINE void store_quantized(int8_t* out, const std::array<Floats, vectors>& x, f
 
 // Quantises a block of activations, and returns its scale.
 INLINE float quantize_block(const Vectors<kBlock>& x, int8_t* out) {
-  const float scale = std::max(scale_of(x, kActivationRange, kActivationNorm), 1e-20f);
+  const float scale = Spread().add(x).activation_scale();
   store_quantized<kZeroPoint>(out, x, 1 / scale);
   return scale;
 }

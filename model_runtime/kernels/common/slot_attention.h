@@ -47,10 +47,16 @@ inline float exponentiate(float* scores, int64_t count) {
   return sum_of(total);
 }
 
-template <class E>
-INLINE void prefetch(const E* entry) {
-  UNROLL for (int i = 0; i < (int)sizeof(E); i += 64)
-      __builtin_prefetch((const char*)entry + 2048 + i);
+// Calls `visit` with the index of every entry, in an order that reads them as kStreams streams.
+template <class E, class Visit>
+INLINE void for_each_entry(const E* entries, int64_t length, const Visit& visit) {
+  const int64_t stride = ceil_div(length, kStreams);
+  for (int64_t first = 0; first < stride; ++first)
+    for (int64_t i = first; i < length; i += stride) {
+      UNROLL for (int line = 0; line + 4 < (int)sizeof(E); line += 64)
+        __builtin_prefetch((const char*)(entries + i) + 1024 + line);
+      visit(i);
+    }
 }
 
 template <class E>
@@ -60,20 +66,18 @@ void head(const float* query, const E* keys, const E* values, int64_t length, fl
   Floats q[E::kVectors], sums[E::kVectors] = {};
   const float factor = kLog2E / std::sqrt(float(E::kVectors * kLanes));
   UNROLL for (int v = 0; v < E::kVectors; ++v) q[v] = load(query + v * kLanes) * factor;
-  for (int64_t i = 0; i < length; ++i) {
-    prefetch(keys + i);
+  for_each_entry(keys, length, [&](int64_t i) {
     Floats products[2] = {};
     UNROLL for (int v = 0; v < E::kVectors; ++v)
       products[v % 2] = fma(q[v], load(keys[i].data + v * kLanes), products[v % 2]);
     scores[i] = sum_of(products[0] + products[1]) * keys[i].scale();
-  }
+  });
   const float total = exponentiate(scores, length);
-  for (int64_t i = 0; i < length; ++i) {
-    prefetch(values + i);
+  for_each_entry(values, length, [&](int64_t i) {
     const Floats weight = splat(scores[i] * values[i].scale());
     UNROLL for (int v = 0; v < E::kVectors; ++v)
       sums[v] = fma(weight, load(values[i].data + v * kLanes), sums[v]);
-  }
+  });
   UNROLL for (int v = 0; v < E::kVectors; ++v) store(out + v * kLanes, sums[v] / total);
 }
 

@@ -54,7 +54,9 @@ Tensor empty(std::initializer_list<int64_t> shape, int32_t dtype = aoti_torch_dt
   return Tensor(handle);
 }
 
-int64_t panel_width() { return linear::kPanel; }
+std::tuple<int64_t, int64_t, int64_t> layout() {
+  return {linear::kPanel, linear::kGroupBlocks * kBlock, sizeof(window_attention::Block)};
+}
 
 void run_pack(Tensor weight, Tensor packed, Tensor scales) {
   ops::pack(view(weight), view(packed), view(scales));
@@ -80,9 +82,15 @@ void run_finish_rows(Tensor y, Tensor scales, Tensor bias, int64_t activation, O
   ops::finish_rows(view(y), view(scales), view(bias), activation, view(residual));
 }
 
-Tensor run_window_attention(Tensor queries, Tensor keys, Tensor values) {
+void run_pack_tail(Tensor keys, Tensor values, Tensor tail) {
+  ops::pack_tail(view(keys), view(values), view(tail));
+}
+
+Tensor run_window_attention(Tensor queries, Tensor keys, Tensor values, Optional tail,
+                            int64_t tail_length) {
   Tensor out = empty({queries.size(0), queries.size(1), queries.size(2)});
-  ops::window_attention(view(queries), view(keys), view(values), view(out));
+  ops::window_attention(view(queries), view(keys), view(values), view(tail), tail_length,
+                        view(out));
   return out;
 }
 
@@ -104,7 +112,7 @@ Tensor run_attend(Tensor queries, Tensor cache, int64_t layer, Tensor slots, Ten
 #define IMPLEMENT(name, m) STABLE_TORCH_LIBRARY_IMPL(name, CompositeExplicitAutograd, m)
 
 DEFINE(LIBRARY, m) {
-  m.def("panel_width() -> int");
+  m.def("layout() -> (int, int, int)");
   m.def("pack(Tensor weight, Tensor(a!) packed, Tensor(b!) scales) -> ()");
   m.def("linear(Tensor x, Tensor packed, Tensor scales, Tensor bias, Tensor? norm_weight, "
         "Tensor? norm_bias, float eps, int activation, Tensor? residual) -> Tensor");
@@ -112,7 +120,9 @@ DEFINE(LIBRARY, m) {
         "-> (Tensor, Tensor)");
   m.def("finish_rows(Tensor(a!) y, Tensor scales, Tensor bias, int activation, Tensor? residual) "
         "-> ()");
-  m.def("window_attention(Tensor queries, Tensor keys, Tensor values) -> Tensor");
+  m.def("pack_tail(Tensor keys, Tensor values, Tensor(a!) tail) -> ()");
+  m.def("window_attention(Tensor queries, Tensor keys, Tensor values, Tensor? tail, "
+        "int tail_length) -> Tensor");
   m.def("store(Tensor keys, Tensor values, Tensor(a!) cache, int layer, Tensor slots, "
         "Tensor positions) -> ()");
   m.def("attend(Tensor queries, Tensor cache, int layer, Tensor slots, Tensor lengths, "
@@ -120,11 +130,12 @@ DEFINE(LIBRARY, m) {
 }
 
 IMPLEMENT(LIBRARY, m) {
-  m.impl("panel_width", TORCH_BOX(&panel_width));
+  m.impl("layout", TORCH_BOX(&layout));
   m.impl("pack", TORCH_BOX(&run_pack));
   m.impl("linear", TORCH_BOX(&run_linear));
   m.impl("quantize_rows", TORCH_BOX(&run_quantize_rows));
   m.impl("finish_rows", TORCH_BOX(&run_finish_rows));
+  m.impl("pack_tail", TORCH_BOX(&run_pack_tail));
   m.impl("window_attention", TORCH_BOX(&run_window_attention));
   m.impl("store", TORCH_BOX(&run_store));
   m.impl("attend", TORCH_BOX(&run_attend));

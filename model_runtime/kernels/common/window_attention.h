@@ -10,7 +10,7 @@
 namespace window_attention {
 
 constexpr int kHeadDim = kBlock, kVectors = kHeadDim / kLanes;
-constexpr int kQueries = kQueryVectors * kLanes, kRows = 4;  // A tile.
+constexpr int kQueries = kQueryVectors * kLanes;  // in a tile
 
 // One head of a [positions, heads, kHeadDim] tensor.
 struct Rows {
@@ -25,7 +25,31 @@ struct Block {
   Ints values[kSteps][kVectors];  // A lane holds one channel of four keys.
   float key_scales[kBlock];
   Floats value_scales[kVectors];
+  float centre[kHeadDim];  // What was taken off the keys; the same in all blocks of one packing.
 };
+
+// [heads, count]
+struct Packed {
+  Block* blocks;
+  int64_t count;
+  Block* operator[](int64_t head) const { return blocks + head * count; }
+};
+
+// The first `length` keys and values of one head.
+struct Keys {
+  const Block* blocks;
+  int64_t length;
+};
+
+// Nearly kRoughGain * 2 ** (x / kOctave - 127), for an x that is not above 127 * kOctave.
+//
+// Read as a float's bits, x is its exponential with a straight line for each octave. The errors of
+// two such, half an octave apart, largely cancel: the sum is within 0.8%, a step or two of a byte.
+constexpr float kOctave = 1 << 23, kRoughGain = 2.082f;
+INLINE Floats rough_exp2(Floats x) {
+  const Ints bits = __builtin_convertvector(max(splat(67 * kOctave), x), Ints);  // No denormals.
+  return fma((Floats)(bits + (1 << 22)), splat(0.70710678f), (Floats)bits);
+}
 
 // Rounds x * factor + offset, within [0, 255], and puts each lane's four results in its bytes.
 INLINE Ints interleave(const Floats* x, Floats factor, float offset) {
@@ -60,6 +84,7 @@ inline void pack(Rows keys, Rows values, Block* blocks) {
   for (int64_t i = 0; i < samples; ++i) UNROLL for (int v = 0; v < kVectors; ++v)
     mean[v] += load(keys[i * keys.count / samples] + v * kLanes) * (1.f / samples);
   for (int64_t first = 0; first < keys.count; first += kBlock, ++blocks) {
+    std::memcpy(blocks->centre, mean, sizeof mean);
     auto at = [&](int i) { return std::min(first + i, keys.count - 1); };
     for (int i = 0; i < kBlock; ++i) {
       for (int line = 0; line < kHeadDim; line += 16)
@@ -81,41 +106,55 @@ class Tile {
   Ints queries_[kSteps][kQueryVectors], starts_[kQueryVectors], weights_[kSteps][kQueryVectors];
   Lanes scores_[kBlock];  // Before the queries' scales.
   Lanes query_scales_, weight_scales_, block_top_;
+  Lanes tail_shift_ = {};  // What the tail's other centre takes off its scores.
   Lanes top_, total_ = {}, sums_[kHeadDim] = {};  // The last two are relative to 2 ** top_.
 
-  void score(const Block& block) {
+  void score(const Block& block, int64_t count) {
     Lanes top;
     UNROLL for (Floats& v : top) v = splat(-INFINITY);
-    for (int i = 0; i < kBlock; i += kRows) {
-      Ints sums[kRows][kQueryVectors];
+    for (int i = 0; i < kBlock; i += kKeyRows) {
+      Ints sums[kKeyRows][kQueryVectors];
       UNROLL for (auto& row : sums)
         UNROLL for (int v = 0; v < kQueryVectors; ++v) row[v] = starts_[v];
       asm volatile("" ::: "memory");  // Or the compiler copies the queries to the stack.
       multiply<true>(sums, block.keys[i], kHeadDim, 4, queries_[0]);
-      UNROLL for (int r = 0; r < kRows; ++r) UNROLL for (int v = 0; v < kQueryVectors; ++v) {
+      UNROLL for (int r = 0; r < kKeyRows; ++r) UNROLL for (int v = 0; v < kQueryVectors; ++v) {
         scores_[i + r][v] = to_floats(widen(sums[r][v])) * block.key_scales[i + r];
         top[v] = max(top[v], scores_[i + r][v]);
+      }
+    }
+    if (count < kBlock) {
+      for (int64_t i = count; i < kBlock; ++i)
+        UNROLL for (Floats& v : scores_[i]) v = splat(-INFINITY);
+      UNROLL for (int v = 0; v < kQueryVectors; ++v) {
+        top[v] = scores_[0][v];
+        for (int64_t i = 1; i < count; ++i) top[v] = max(top[v], scores_[i][v]);
       }
     }
     UNROLL for (int v = 0; v < kQueryVectors; ++v) block_top_[v] = top[v] * query_scales_[v];
   }
 
   // Turns the block's scores into bytes, and brings the sums so far to the new largest score.
-  void weigh(int v, int64_t count) {
-    const Floats scale = query_scales_[v], shift = -block_top_[v];
-    Floats x[kBlock], squares[2] = {};
-    for (int i = 0; i < kBlock; i += 4) UNROLL for (int j = 0; j < 4; ++j) {
-      x[i + j] = exp2<2>(fma(scores_[i + j][v], scale, shift));
-      squares[j / 2] = fma(x[i + j], x[i + j], squares[j / 2]);
-    }
-    for (int64_t i = count; i < kBlock; ++i) x[i] = Floats{};
-    Floats factor = splat(kZeroPoint + kActivationRange - 1);  // exp2 may give a little over 1.
-    if constexpr (kShortSums)
-      factor = min(factor, kActivationNorm / sqrt(max(squares[0], squares[1])));
+  void weigh(int v) {
+    const Floats scale = query_scales_[v] * kOctave, shift = (127 - block_top_[v]) * kOctave;
+    auto weight = [&](int i) { return rough_exp2(fma(scores_[i][v], scale, shift)); };
+    Floats factor = splat((kZeroPoint + kActivationRange) / kRoughGain);
     Ints total = {};  // Of the rounded weights, so that they add up to exactly 1.
-    for (int step = 0; step < kSteps; ++step) {
-      weights_[step][v] = interleave(x + 4 * step, factor, 0);
+    auto keep = [&](int step, const Floats* x) {
+      weights_[step][v] = interleave(x, factor, 0);
       total = dot(total, weights_[step][v], Ints{} + 0x01010101);
+    };
+    if constexpr (kShortSums) {
+      Floats x[kBlock], squares[2] = {};
+      for (int i = 0; i < kBlock; i += 4) UNROLL for (int j = 0; j < 4; ++j)
+        x[i + j] = weight(i + j), squares[j / 2] = fma(x[i + j], x[i + j], squares[j / 2]);
+      factor = min(factor, kActivationNorm / sqrt(max(squares[0], squares[1])));
+      for (int step = 0; step < kSteps; ++step) keep(step, x + 4 * step);
+    } else {
+      for (int i = 0; i < kBlock; i += 4) {
+        const Floats x[] = {weight(i), weight(i + 1), weight(i + 2), weight(i + 3)};
+        keep(i / 4, x);
+      }
     }
     if (max_of(block_top_[v] - top_[v]) > 0) {
       const Floats top = max(top_[v], block_top_[v]), decay = exp2<4>(top_[v] - top);
@@ -127,12 +166,12 @@ class Tile {
   }
 
   void add_values(const Block& block) {
-    for (int i = 0; i < kHeadDim; i += kRows) {
-      Ints sums[kRows][kQueryVectors] = {};
+    for (int i = 0; i < kHeadDim; i += kKeyRows) {
+      Ints sums[kKeyRows][kQueryVectors] = {};
       asm volatile("" ::: "memory");  // As in `score`.
       multiply<false>(sums, (const int8_t*)block.values + 4 * i, 4, 4 * kHeadDim, weights_[0]);
       const float* scales = (const float*)block.value_scales + i;
-      UNROLL for (int r = 0; r < kRows; ++r) UNROLL for (int v = 0; v < kQueryVectors; ++v) {
+      UNROLL for (int r = 0; r < kKeyRows; ++r) UNROLL for (int v = 0; v < kQueryVectors; ++v) {
         const Floats products = to_floats(widen(sums[r][v])) * scales[r];
         sums_[i + r][v] = fma(products, weight_scales_[v], sums_[i + r][v]);
       }
@@ -141,7 +180,7 @@ class Tile {
 
  public:
   // Spare lanes repeat the last query.
-  explicit Tile(Rows queries) {
+  Tile(Rows queries, Keys own, Keys tail) {
     for (int v = 0; v < kQueryVectors; ++v) {
       Floats x[kHeadDim];
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -154,13 +193,20 @@ class Tile {
         starts_[v] = dot(starts_[v], (Ints)(Words{} + 0x01010101u * kZeroPoint),
                          interleave_signed(x + 4 * step, -factor));
       query_scales_[v] = scale * (kLog2E / 8), top_[v] = splat(-INFINITY);
+      if (!tail.length) continue;
+      for (int i = 0; i < kHeadDim; ++i)
+        tail_shift_[v] += x[i] * ((tail.blocks->centre[i] - own.blocks->centre[i]) * (kLog2E / 8));
     }
+  }
+
+  void start_tail() {
+    for (int v = 0; v < kQueryVectors; ++v) top_[v] -= tail_shift_[v];
   }
 
   // `count` is how many keys there are from this block on.
   void attend(const Block& block, int64_t count) {
-    score(block);
-    for (int v = 0; v < kQueryVectors; ++v) weigh(v, count);
+    score(block, count);
+    for (int v = 0; v < kQueryVectors; ++v) weigh(v);
     add_values(block);
   }
 
@@ -174,11 +220,24 @@ class Tile {
   }
 };
 
-// `blocks` holds `length` packed keys and values.
-inline void attend(Rows queries, const Block* blocks, int64_t length, Rows out, Range tiles) {
+inline void attend(Rows queries, Keys own, Keys tail, Rows out, Range tiles) {
   for (int64_t first = tiles.begin * kQueries; first < tiles.end * kQueries; first += kQueries) {
-    Tile tile(queries.from(first));
-    for (int64_t b = 0; b * kBlock < length; ++b) tile.attend(blocks[b], length - b * kBlock);
+    Tile tile(queries.from(first), own, tail);
+    int64_t row = first;
+    auto attend_all = [&](Keys keys) {
+      for (int64_t b = 0; b * kBlock < keys.length; ++b) {
+        // Rows lie far apart, so fetch this tile's results and the next one's queries bit by bit.
+        for (int i = 0; i < 8 && row < first + kQueries; ++i, ++row)
+          for (int line = 0; line < kHeadDim; line += 16) {
+            __builtin_prefetch(out[row] + line, 0, 2);
+            __builtin_prefetch(queries[row + kQueries] + line, 0, 2);
+          }
+        tile.attend(keys.blocks[b], keys.length - b * kBlock);
+      }
+    };
+    attend_all(own);
+    tile.start_tail();
+    attend_all(tail);
     tile.write(out.from(first));
   }
 }

@@ -30,7 +30,7 @@ inline void store_bytes(int8_t* p, Floats a, Floats b, int offset) {
   vst1_s8(p, vadd_s8(vmovn_s16(shorts), vdup_n_s8((int8_t)offset)));
 }
 
-constexpr int kTileRows = 6, kPanelVectors = 4, kQueryVectors = 4;
+constexpr int kTileRows = 6, kPanelVectors = 4, kQueryVectors = 4, kKeyRows = 4;
 constexpr int kZeroPoint = 0, kActivationRange = 127;
 constexpr bool kShortSums = false;
 

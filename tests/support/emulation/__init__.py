@@ -60,10 +60,10 @@ class Operators:
 
     def __init__(self, process):
         self._process = process
-        self._panel_width = int(process.stdout.readline())
+        self._layout = tuple(map(int, process.stdout.readline().split()))
 
-    def panel_width(self):
-        return self._panel_width
+    def layout(self):
+        return self._layout
 
     @_operator
     def pack(self, *arguments):
@@ -81,6 +81,10 @@ class Operators:
     @_operator
     def finish_rows(self, *arguments):
         self._call("finish_rows", *arguments)
+
+    @_operator
+    def pack_tail(self, *arguments):
+        self._call("pack_tail", *arguments)
 
     @_operator
     def window_attention(self, queries, *rest):

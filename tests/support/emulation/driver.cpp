@@ -56,7 +56,8 @@ void call(void (*op)(Arguments...)) {
 }
 
 int main() {
-  printf("%d\n", linear::kPanel);
+  printf("%d %d %zu\n", linear::kPanel, linear::kGroupBlocks * kBlock,
+         sizeof(window_attention::Block));
   while (fflush(stdout), buffers.clear(), true) {
     std::string name;
     for (char c; (c = read<char>()) != '\n';) name += c;
@@ -64,6 +65,7 @@ int main() {
     if (name == "linear") call(ops::linear);
     if (name == "quantize_rows") call(ops::quantize_rows);
     if (name == "finish_rows") call(ops::finish_rows);
+    if (name == "pack_tail") call(ops::pack_tail);
     if (name == "window_attention") call(ops::window_attention);
     if (name == "store") call(ops::store);
     if (name == "attend") call(ops::attend);
