@@ -14,6 +14,7 @@ from slotstream.gateway.cluster.directory import Directory, open_directory
 from slotstream.gateway.cluster.folder import FolderDirectory
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.http import create_app
+from slotstream.gateway.media.image import configure_pillow
 from slotstream.gateway.models import ModelRegistry
 from slotstream.gateway.speech import vad
 from slotstream.settings import Settings
@@ -41,6 +42,7 @@ async def start_gateway(
     other gateways can reach. Gateways with the same `folder` share their two ports.
     """
     ports.check_tls(settings)
+    configure_pillow(settings.max_image_pixels)
     registry = await asyncio.to_thread(ModelRegistry, settings.models)
     if any(model.spec.kind == "speech" for model in registry):
         await asyncio.to_thread(vad.warm_up)

@@ -17,7 +17,7 @@ from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.media.upload import Upload
 
 # Left to itself Pillow tries every format, and for EPS it runs Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "TIFF", "BMP", "ICO", "JPEG2000", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "TIFF", "BMP", "ICO", "JPEG2000", "PPM")
 # Up to this size an image is resized in one step, exactly as transformers does it.
 _ORDINARY_PIXELS = 65_000_000
 _STRIP_PIXELS = 4_000_000
@@ -32,10 +32,13 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
-pi_heif.register_heif_opener()
-# Pillow has these for the whole process only. Like a browser, show what there is of a damaged file.
-ImageFile.LOAD_TRUNCATED_IMAGES = True
-warnings.simplefilter("error", Image.DecompressionBombWarning)
+
+def configure_pillow(max_pixels: int) -> None:
+    """Makes the settings that Pillow has only for a whole process. The library never calls it."""
+    ImageFile.LOAD_TRUNCATED_IMAGES = True  # Like a browser, show what there is of a damaged file.
+    # Pillow's own limit covers pictures nested in others, so it stays, but not below ours.
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, max_pixels)
+    warnings.simplefilter("error", Image.DecompressionBombWarning)
 
 
 class ImageReader:
@@ -45,10 +48,8 @@ class ImageReader:
         self._upload = Upload(file)
         self._size, self._resample, self._max_pixels = size, resample, max_pixels
         self.warnings: list[str] = []
-        # Pillow's own limit covers pictures nested in others, so it stays, but not below ours.
-        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, max_pixels)
         with self._refusals():
-            self._image = image = Image.open(cast(BinaryIO, self._upload), formats=_FORMATS)
+            self._image = image = _open(self._upload)
             if image.width * image.height > max_pixels:
                 raise _too_large(f"{image.width} x {image.height}", max_pixels)
             if image.width * image.height > _ORDINARY_PIXELS:
@@ -76,11 +77,24 @@ class ImageReader:
         except SlotstreamError:
             raise
         except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+            if (Image.MAX_IMAGE_PIXELS or 0) < self._max_pixels:
+                raise invalid("the image is larger than PIL.Image.MAX_IMAGE_PIXELS") from error
             raise _too_large("too many", self._max_pixels) from error
         except UnidentifiedImageError as error:
             raise _unreadable(self._upload) from error
         except Exception as error:  # Pillow's plugins raise nearly every built-in type on bad data.
             raise invalid(f"{_DAMAGED} ({' '.join(str(error).split())})") from error
+
+
+def _open(upload: Upload) -> Image.Image:
+    try:
+        return Image.open(cast(BinaryIO, upload), formats=_FORMATS)
+    except UnidentifiedImageError:
+        # Registering this plugin would change what the rest of the process can open.
+        if pi_heif.is_supported(upload.peek(0, 12)):
+            with contextlib.suppress(SyntaxError):
+                return cast(Image.Image, pi_heif.HeifImageFile(upload.view()))
+        raise
 
 
 def _decode(image: Image.Image, upload: Upload, size: int) -> tuple[Image.Image, bool]:

@@ -5,12 +5,13 @@ import zlib
 
 import grpc
 import numpy as np
+import pi_heif
 import pytest
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from slotstream.errors import SlotstreamError
 from slotstream.gateway.media import image as image_module
-from slotstream.gateway.media.image import ImageReader
+from slotstream.gateway.media.image import ImageReader, configure_pillow
 from tests.support.media import PHOTO, SPEECH, image_bytes, mux, photo
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL.*")
@@ -20,6 +21,7 @@ BICUBIC = Image.Resampling.BICUBIC
 
 
 def read(data, max_pixels=250_000_000, warn=pytest.fail):
+    configure_pillow(max_pixels)
     reader = ImageReader(io.BytesIO(data), SIZE, BICUBIC, max_pixels)
     pixels = reader.read()
     for warning in reader.warnings:
@@ -234,6 +236,12 @@ def test_every_real_image_is_read(eval_data):
 
 def test_a_heic_is_upright_and_half_of_one_gives_a_warning(eval_data):
     data, warnings = (eval_data / "formats" / "photo.heic").read_bytes(), []
-    assert difference(read(data), Image.open(io.BytesIO(data))) == 0
+    assert difference(read(data), pi_heif.open_heif(data).to_pillow()) == 0
     read(data[: len(data) // 2], warn=warnings.append)
     assert "cut short" in warnings[0]
+
+
+def test_where_pillow_is_left_alone_its_own_limit_is_named(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    with pytest.raises(SlotstreamError, match="MAX_IMAGE_PIXELS"):
+        ImageReader(io.BytesIO(PHOTO.read_bytes()), SIZE, BICUBIC, 250_000_000)
