@@ -1,6 +1,7 @@
 """Finds a checkpoint by hub name or folder, and refuses one that cannot be served. No torch."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,6 +85,13 @@ def _has_tokenizer(folder: Folder) -> bool:
     return folder.has("tokenizer.json") or folder.has("vocab.txt") or byte_pairs
 
 
+@functools.lru_cache(maxsize=4)
+def _parse_tokenizer(content: bytes) -> Tokenizer:
+    """Cached, because in one process the launcher, the gateway and each service all ask for it."""
+    tokenizer: Tokenizer = Tokenizer.from_buffer(content)
+    return tokenizer
+
+
 def _read_tokenizer(folder: Folder) -> Tokenizer:
     # transformers would load an empty tokenizer, which decodes everything to "".
     if not _has_tokenizer(folder):
@@ -91,7 +99,7 @@ def _read_tokenizer(folder: Folder) -> Tokenizer:
     tokenizer: Tokenizer
     try:
         if folder.has("tokenizer.json"):
-            tokenizer = Tokenizer.from_file(str(folder.path / "tokenizer.json"))
+            tokenizer = _parse_tokenizer((folder.path / "tokenizer.json").read_bytes())
         else:
             from transformers import AutoTokenizer  # Slow to import, and rarely needed.
 

@@ -19,19 +19,23 @@ class Weights:
         self.runtime = runtime
         self.backend = backend
         self._folder = folder
-        self._readers: dict[str, Callable[[], Tensor]] = {}
-        for name in folder.weight_files():
+        # Not mapped: every page that was read would count as our memory until loading ends.
+        self._readers = self._open_all("pread")
+
+    def _open_all(self, access: str) -> dict[str, Callable[[], Tensor]]:
+        readers: dict[str, Callable[[], Tensor]] = {}
+        for name in self._folder.weight_files():
             try:
-                self._readers |= self._open(name)
+                readers |= self._open(name, access)
             except Exception as error:  # Each format has errors of its own.
                 cause = str(error).splitlines()[0]
-                raise folder.error(f"{name} cannot be read ({cause})") from error
+                raise self._folder.error(f"{name} cannot be read ({cause})") from error
+        return readers
 
-    def _open(self, name: str) -> dict[str, Callable[[], Tensor]]:
+    def _open(self, name: str, access: str) -> dict[str, Callable[[], Tensor]]:
         path = self._folder.path / name
         if path.suffix == ".safetensors":
-            # Not mapped: every page that was read would count as our memory until loading ends.
-            file = safe_open(path, framework="pt", backend="pread")
+            file = safe_open(path, framework="pt", backend=access)
             return {key: partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         return {key: partial(tensors.get, key) for key in tensors}
@@ -46,8 +50,8 @@ class Weights:
     def fingerprint(self) -> str:
         """A hash of the start of every tensor, which tells a fine-tune from its base model."""
         digest = hashlib.sha256()
-        for name in sorted(self._readers):
-            digest.update(self.raw(name).flatten()[:256].half().numpy().tobytes())
+        for _, read in sorted(self._open_all("mmap").items()):  # Mapped, only the starts are read.
+            digest.update(read().flatten()[:256].half().numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
