@@ -49,7 +49,8 @@ def plan_memory(config: ReplicaConfig, spec: ModelSpec, runtime: Runtime, free: 
         self_slots = config.self_slots or max(_SELVES_PER_CROSS * cross_slots, _FEWEST_SELVES)
         return MemoryPlan(KVCacheLayout.of(spec, runtime, cross_slots, self_slots), free, reserved)
 
-    counts = [config.slots] if config.slots else range(_MOST_USEFUL[runtime.device.type], 0, -1)
+    most = config.max_slots or _MOST_USEFUL[runtime.device.type]
+    counts = [config.slots] if config.slots else range(most, 0, -1)
     for count in counts:
         if plan(count).layout.total_bytes + reserved <= free:
             return plan(count)

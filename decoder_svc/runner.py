@@ -113,7 +113,8 @@ def start_runner(
     model: DecoderModel, kv_cache: KVCache, runtime: Runtime, compile: bool
 ) -> ModelRunner:
     """Returns once it is warm."""
-    keep_compiled_code()
+    if compile:
+        keep_compiled_code()
     runner = ModelRunner(model, kv_cache, REFERENCE if runtime.is_cuda else model.backend)
     if runtime.is_cuda:
         runner.use_kernel(model.backend)

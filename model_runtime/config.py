@@ -160,6 +160,8 @@ class ReplicaConfig:
     # Cross and self slots. None: sized from free memory.
     slots: int | None = None
     self_slots: int | None = None
+    # The most cross slots to size from free memory. None: as many as are useful.
+    max_slots: int | None = None
     # Its part of the device's free memory. None: all of it.
     memory_bytes: int | None = None
     # False: the step runs uncompiled, which starts sooner.

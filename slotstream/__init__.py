@@ -15,13 +15,16 @@ from slotstream.client.results import (
     Word,
 )
 from slotstream.errors import SlotstreamError
+from slotstream.library.engine import AsyncEngine, Engine
 from slotstream.subtitles import to_srt, to_vtt
 
 __all__ = [
     "AsyncClient",
+    "AsyncEngine",
     "Caption",
     "Client",
     "Done",
+    "Engine",
     "Event",
     "Eviction",
     "Model",

@@ -21,7 +21,7 @@ OptionalServer = Annotated[
     Option(
         envvar="SLOTSTREAM_SERVER",
         metavar="HOST:PORT",
-        help="A server's gRPC address. Without one, the services are started for this call.",
+        help="A server's gRPC address. Without one, the model runs in this process.",
     ),
 ]
 ApiKey = Annotated[

@@ -1,22 +1,26 @@
-"""The server that a command works with, running or started for it, and how long to wait for it."""
+"""What a command calls, a server or the library, and how long to wait for a server."""
 
+import gc
+import logging
+import os
 import random
-import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import grpc
 import typer
 
+from model_runtime.config import StartupError
 from slotstream.client.asynchronous import AsyncClient
 from slotstream.client.blocking import Client
 from slotstream.client.connection import Unreachable
 from slotstream.errors import SlotstreamError
-from slotstream.settings import ModelEntry, Settings, load_settings
+from slotstream.launcher.workers import log_to_stderr, use_process_environment
+from slotstream.library.engine import AsyncEngine, Engine
 
 AnyClient = TypeVar("AnyClient", Client, AsyncClient)
 
@@ -38,7 +42,7 @@ class Target:
 
     @property
     def served_name(self) -> str | None:
-        """The model to name in requests: none for a local service, which has just the one."""
+        """The model to name in requests: none for the library, which has just the one."""
         return self.model if self.server else None
 
     @contextmanager
@@ -46,32 +50,40 @@ class Target:
         if self.server:
             yield client(self.server, api_key=self.api_key, tls=self.tls)
             return
-        from slotstream.launcher.service import local_service
+        try:
+            engine = self._start_engine(AsyncEngine if client is AsyncClient else Engine)
+        except SlotstreamError as error:
+            raise StartupError(error.message) from None
+        with closing(engine._connection):
+            yield cast(AnyClient, engine)
 
-        settings = self._local_settings()
-        with local_service(settings) as service:
-            yield client(service.address, api_key=settings.api_keys[0])
+    def _start_engine(self, kind: type[Engine | AsyncEngine]) -> Engine | AsyncEngine:
+        """Returns a warm engine, with the process-wide settings that the library may not make."""
+        use_process_environment()
+        log_to_stderr(times=False)  # The log is progress, with no line for a request.
+        logging.getLogger("slotstream.gateway").setLevel(logging.WARNING)
+        with _kept_from_collector():
+            from slotstream.gateway.media.image import configure_pillow
+            from slotstream.launcher.embedded import default_model
 
-    def _local_settings(self) -> Settings:
-        """Settings of a private service. Variables set its limits, but not how it is reached."""
-        from slotstream.launcher.preflight import default_model
+        device = (self.device or os.environ.get("SLOTSTREAM_DEVICE", "")).strip().lower()
+        source = (self.model or "").strip() or default_model(self.kind, device)
+        settings: dict[str, Any] = {"device": self.device, "precision": self.precision}
+        engine = kind(source, **settings)
+        engine._connection.wait_warm()
+        configure_pillow(engine._connection.settings.max_image_pixels)
+        return engine
 
-        settings = load_settings(
-            device=self.device,
-            precision=self.precision,
-            host="127.0.0.1",
-            port=0,
-            http_port=0,
-            api_keys=[secrets.token_hex()],
-            compile=False,
-            replicas=1,
-            gateways=1,
-            detach=False,
-        )
-        source = (self.model or "").strip() or default_model(self.kind, settings.device)
-        private = dict.fromkeys(["ray_address", "redis_url", "tls_cert", "tls_key"])
-        model = ModelEntry.model_validate({"source": source})
-        return settings.model_copy(update={"models": (model,), **private})
+
+@contextmanager
+def _kept_from_collector() -> Iterator[None]:
+    """For imports: the collector would walk torch's objects again and again, and once at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 _WAIT_SECONDS = 600.0

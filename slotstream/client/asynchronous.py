@@ -17,7 +17,7 @@ from slotstream.client.connection import DEFAULT_ADDRESS, Call, Tls
 from slotstream.client.options import CaptionOptions, Encoding, EvictOptions, TranscribeOptions
 from slotstream.client.reports import Eviction, Model, RunningRequest, Slot, Stats
 from slotstream.client.results import Caption, Collector, Event, Transcript
-from slotstream.client.uploads import Buffer, Media
+from slotstream.client.uploads import Audio, Buffer, Picture
 
 Events = AsyncGenerator[Event, None]
 
@@ -46,13 +46,19 @@ class AsyncClient:
         """Cancels the calls that are still running."""
         await asyncio.to_thread(self._client.close)
 
-    async def transcribe(self, audio: Media, **options: Unpack[TranscribeOptions]) -> Transcript:
-        """Transcribes an audio or video file."""
-        return (await _collect(self.transcribe_stream(audio, **options))).transcript()
+    async def transcribe(
+        self, audio: Audio, *, sample_rate: int | None = None, **options: Unpack[TranscribeOptions]
+    ) -> Transcript:
+        """Transcribes an audio or video file, or an array of samples at `sample_rate`."""
+        return (
+            await _collect(self.transcribe_stream(audio, sample_rate=sample_rate, **options))
+        ).transcript()
 
-    def transcribe_stream(self, audio: Media, **options: Unpack[TranscribeOptions]) -> Events:
+    def transcribe_stream(
+        self, audio: Audio, *, sample_rate: int | None = None, **options: Unpack[TranscribeOptions]
+    ) -> Events:
         """Yields a file's text as it is made."""
-        return _events(lambda: self._connection.transcribe(audio, options))
+        return _events(lambda: self._connection.transcribe(audio, sample_rate, options))
 
     async def transcribe_live(
         self,
@@ -74,11 +80,11 @@ class AsyncClient:
             if isinstance(source, _Relay):
                 source.close()
 
-    async def caption(self, image: Media, **options: Unpack[CaptionOptions]) -> Caption:
+    async def caption(self, image: Picture, **options: Unpack[CaptionOptions]) -> Caption:
         """Captions an image, once for each prompt."""
         return (await _collect(self.caption_stream(image, **options))).caption()
 
-    def caption_stream(self, image: Media, **options: Unpack[CaptionOptions]) -> Events:
+    def caption_stream(self, image: Picture, **options: Unpack[CaptionOptions]) -> Events:
         """Yields an image's captions as they are made."""
         return _events(lambda: self._connection.caption(image, options))
 

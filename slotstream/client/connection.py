@@ -1,11 +1,12 @@
-"""The channel to a server, and the calls that both clients make on it."""
+"""The calls that clients make, and the connection that carries them to a server over gRPC."""
 
+import abc
 import os
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol
 
 import grpc
 from google.protobuf.message import Message
@@ -20,8 +21,6 @@ from slotstream_protos.v1.models_pb2_grpc import ModelsStub
 from slotstream_protos.v1.speech_pb2_grpc import SpeechStub
 from slotstream_protos.v1.vision_pb2_grpc import VisionStub
 
-Request = TypeVar("Request")
-Response = TypeVar("Response")
 Tls = bool | str | os.PathLike[str]
 
 _DEFAULT_PORT = 50051
@@ -45,7 +44,59 @@ class Unreachable(SlotstreamError):
     """Nothing answered, as opposed to a server that said it was unavailable."""
 
 
-class Connection:
+class Call(Protocol):
+    """One running request. Its messages are read by a thread of its own."""
+
+    def next_event(self) -> Event | None:
+        """Waits for an event. None at the end of a call that succeeded."""
+
+    def cancel(self) -> None:
+        """Safe from any thread, and after the end."""
+
+
+class Connection(abc.ABC):
+    """Makes the calls of `slotstream.v1`, by their names. A failure is a `SlotstreamError`."""
+
+    _timeout: float | None
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Cancels the calls that are still running."""
+
+    @abc.abstractmethod
+    def ask(self, method: str, request: Message) -> Any:
+        """Returns the response of a Models or Admin call."""
+
+    @abc.abstractmethod
+    def _stream(self, method: str, messages: Iterator[Any], timeout: float | None) -> Call: ...
+
+    def transcribe(
+        self, audio: uploads.Audio, sample_rate: int | None, options: Mapping[str, Any]
+    ) -> Call:
+        messages = uploads.audio_file(audio, sample_rate, transcribe_options(options))
+        return self._start("StreamingTranscribe", messages, options)
+
+    def transcribe_live(
+        self,
+        chunks: Iterable[uploads.Buffer],
+        sample_rate: int,
+        encoding: str,
+        options: Mapping[str, Any],
+    ) -> Call:
+        mode = live_mode(sample_rate, encoding)
+        messages = uploads.live_audio(chunks, mode, transcribe_options(options))
+        return self._start("StreamingTranscribe", messages, options)
+
+    def caption(self, image: uploads.Picture, options: Mapping[str, Any]) -> Call:
+        messages = uploads.image_file(image, caption_options(options))
+        return self._start("StreamingCaption", messages, options)
+
+    def _start(self, method: str, messages: Iterator[Any], options: Mapping[str, Any]) -> Call:
+        timeout = self._timeout if options.get("timeout") is None else options["timeout"]
+        return self._stream(method, messages, timeout)
+
+
+class GrpcConnection(Connection):
     def __init__(self, address: str, api_key: str | None, tls: Tls, timeout: float | None) -> None:
         key = (api_key or "").strip()
         if not (key.isascii() and key.isprintable()):
@@ -58,51 +109,24 @@ class Connection:
         self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self._timeout = timeout
         self._channel = _open_channel(address, tls)
-        self._speech = SpeechStub(self._channel)
-        self._vision = VisionStub(self._channel)
-        self.models = ModelsStub(self._channel)
-        self.admin = AdminStub(self._channel)
+        stubs = (stub(self._channel) for stub in (SpeechStub, VisionStub, ModelsStub, AdminStub))
+        self._methods = {name: method for stub in stubs for name, method in vars(stub).items()}
 
     def close(self) -> None:
         self._channel.close()
 
-    def ask(
-        self, method: "grpc.UnaryUnaryMultiCallable[Request, Response]", request: Request
-    ) -> Response:
+    def ask(self, method: str, request: Message) -> Any:
         try:
-            return method(request, metadata=self._metadata, timeout=self._timeout)
+            return self._methods[method](request, metadata=self._metadata, timeout=self._timeout)
         except grpc.RpcError as error:
             raise _translate(error, self._address) from None
 
-    def transcribe(self, audio: uploads.Media, options: Mapping[str, Any]) -> "Call":
-        messages = uploads.audio_file(audio, transcribe_options(options))
-        return self._start(self._speech.StreamingTranscribe, messages, options)
-
-    def transcribe_live(
-        self,
-        chunks: Iterable[uploads.Buffer],
-        sample_rate: int,
-        encoding: str,
-        options: Mapping[str, Any],
-    ) -> "Call":
-        mode = live_mode(sample_rate, encoding)
-        messages = uploads.live_audio(chunks, mode, transcribe_options(options))
-        return self._start(self._speech.StreamingTranscribe, messages, options)
-
-    def caption(self, image: uploads.Media, options: Mapping[str, Any]) -> "Call":
-        messages = uploads.image_file(image, caption_options(options))
-        return self._start(self._vision.StreamingCaption, messages, options)
-
-    def _start(
-        self, method: Any, messages: Iterator[Message], options: Mapping[str, Any]
-    ) -> "Call":
-        timeout = self._timeout if options.get("timeout") is None else options["timeout"]
-        return Call(method, messages, self._address, metadata=self._metadata, timeout=timeout)
+    def _stream(self, method: str, messages: Iterator[Any], timeout: float | None) -> Call:
+        arguments = {"metadata": self._metadata, "timeout": timeout}
+        return GrpcCall(self._methods[method], messages, self._address, **arguments)
 
 
-class Call:
-    """One running call. gRPC sends its messages from a thread of its own."""
-
+class GrpcCall:
     def __init__(
         self, method: Any, messages: Iterator[Message], address: str, **arguments: Any
     ) -> None:
@@ -113,14 +137,12 @@ class Call:
         self._made.set()
 
     def next_event(self) -> Event | None:
-        """Waits for an event. None at the end of a call that succeeded."""
         try:
             return next(filter(None, map(read_event, self._responses)), None)
         except grpc.RpcError as error:
             raise self._failure or _translate(error, self._address) from None
 
     def cancel(self) -> None:
-        """Safe from any thread, and after the end."""
         self._responses.cancel()
 
     def _guarded(self, messages: Iterator[Message]) -> Iterator[Message]:

@@ -10,17 +10,25 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+from slotstream.client.arrays import SampleArray, SavableImage, image_file_of, wav_of
+from slotstream.errors import invalid
 from slotstream_protos.v1 import speech_pb2, vision_pb2
 
 Buffer = bytes | bytearray | memoryview
 Media = str | os.PathLike[str] | Buffer | IO[bytes]
+Audio = Media | SampleArray
+Picture = Media | SavableImage
 
 _CHUNK_BYTES = 1 << 20
 
 
 def audio_file(
-    audio: Media, options: speech_pb2.TranscribeOptions
+    audio: Audio, sample_rate: int | None, options: speech_pb2.TranscribeOptions
 ) -> Iterator[speech_pb2.StreamingTranscribeRequest]:
+    if isinstance(audio, SampleArray):
+        audio = wav_of(audio, sample_rate)
+    elif sample_rate is not None:
+        raise invalid("sample_rate is for an array or a tensor; a file states its own")
     with _opened(audio) as (size, chunks):
         mode = speech_pb2.FileMode(size_bytes=size)
         config = speech_pb2.StreamingConfig(options=options, file=mode)
@@ -39,8 +47,10 @@ def live_audio(
 
 
 def image_file(
-    image: Media, options: vision_pb2.CaptionOptions
+    image: Picture, options: vision_pb2.CaptionOptions
 ) -> Iterator[vision_pb2.StreamingCaptionRequest]:
+    if isinstance(image, SavableImage):
+        image = image_file_of(image)
     with _opened(image) as (size, chunks):
         config = vision_pb2.StreamingCaptionConfig(options=options, size_bytes=size)
         yield vision_pb2.StreamingCaptionRequest(config=config)
@@ -56,8 +66,13 @@ def _opened(media: Media) -> Iterator[tuple[int | None, Iterator[bytes]]]:
     elif isinstance(media, str | os.PathLike):
         with Path(media).open("rb") as file, _opened(file) as content:
             yield content
-    else:
+    elif hasattr(media, "read"):
         yield _remaining(media), _chunks(iter(partial(media.read, _CHUNK_BYTES), b""))
+    else:
+        raise TypeError(
+            f"cannot send a {type(media).__name__}: give a path, bytes, a binary file,"
+            " an array of audio samples, or a PIL image"
+        )
 
 
 def _remaining(file: IO[bytes]) -> int | None:

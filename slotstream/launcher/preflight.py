@@ -14,7 +14,7 @@ from slotstream.gateway.cluster.directory import open_directory
 from slotstream.launcher.plan import PlacementPlan, spread
 from slotstream.settings import ModelEntry, Settings
 
-_DEFAULT_MODELS = {
+DEFAULT_MODELS = {
     ("speech", "cpu"): "openai/whisper-base",
     ("speech", "cuda"): "openai/whisper-large-v3-turbo",
     ("vision", "cpu"): "Salesforce/blip-image-captioning-large",
@@ -66,15 +66,10 @@ def _count_gpus() -> tuple[int, str]:
     return int(probe.stdout.split()[-1]), "torch was built without it, or sees no GPU"
 
 
-def default_model(kind: str, device: str = "auto") -> str:
-    """The "speech" or "vision" model that this machine serves when none is named."""
-    return _DEFAULT_MODELS[kind, "cuda" if local_gpus(device) else "cpu"]
-
-
 def settle(settings: Settings, gpus: int) -> Settings:
     """Chooses the device and the models. Folders become absolute: workers run elsewhere."""
     device = settings.device if settings.device != "auto" else "cuda" if gpus else "cpu"
-    defaults = [_DEFAULT_MODELS[kind, device] for kind in ("speech", "vision")]
+    defaults = [DEFAULT_MODELS[kind, device] for kind in ("speech", "vision")]
     models = []
     for model in settings.models or map(ModelEntry.model_validate, defaults):
         folder = Path(model.source).expanduser()

@@ -3,14 +3,12 @@
 import asyncio
 import contextlib
 import importlib
-import logging
-import os
 import secrets
 from collections.abc import Iterator
 from concurrent import futures
 from typing import TYPE_CHECKING
 
-from model_runtime.config import PROCESS_ENVIRONMENT, StartupError
+from model_runtime.config import StartupError
 from slotstream.gateway import ports
 from slotstream.launcher import preflight
 from slotstream.launcher.executors import Executor
@@ -19,7 +17,7 @@ from slotstream.launcher.executors.ray.session import ray_executor
 from slotstream.launcher.executors.thread import ThreadExecutor
 from slotstream.launcher.gateways import GatewayGroup
 from slotstream.launcher.supervisor import Supervisor, first_of, report_failures
-from slotstream.launcher.workers import log_to_stderr
+from slotstream.launcher.workers import use_process_environment
 from slotstream.settings import Settings
 from slotstream_protos.transport import IN_PROCESS
 
@@ -57,17 +55,9 @@ def _open_executor(
     if settings.executor == "process":
         assert children is not None
         return settings, ProcessExecutor(plan, children)
-    os.environ.pop("OMP_WAIT_POLICY", None)
-    os.environ.update(PROCESS_ENVIRONMENT)  # before torch is imported
+    use_process_environment()
     # Several gateways are processes of their own, which cannot call a service directly.
     return settings, ThreadExecutor(plan, IN_PROCESS if settings.gateways == 1 else "127.0.0.1")
-
-
-def local_service(settings: Settings) -> contextlib.AbstractContextManager["ForegroundService"]:
-    """The service for one command, whose log is progress: no times, and no line for a request."""
-    log_to_stderr(times=False)
-    logging.getLogger("slotstream.gateway").setLevel(logging.WARNING)
-    return running_service(settings)
 
 
 class ForegroundService:

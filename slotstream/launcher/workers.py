@@ -3,9 +3,10 @@
 import asyncio
 import importlib
 import logging
+import os
 from typing import Any, ClassVar
 
-from model_runtime.config import ReplicaConfig
+from model_runtime.config import PROCESS_ENVIRONMENT, ReplicaConfig
 from slotstream_protos.transport import RunningService
 
 _PACKAGES = ("slotstream", "cache_daemon", "encoder_svc", "decoder_svc", "model_runtime")
@@ -26,6 +27,12 @@ def log_to_stderr(*, times: bool = True) -> None:
     layout = "%(asctime)s %(levelname)-7s %(message)s" if times else "%(message)s"
     handler.setFormatter(logging.Formatter(layout, "%Y-%m-%d %H:%M:%S"))
     log_to(handler)
+
+
+def use_process_environment() -> None:
+    """Prepares a process of ours to host the services itself. Call it before torch is imported."""
+    os.environ.pop("OMP_WAIT_POLICY", None)  # It would overrule our settings.
+    os.environ.update(PROCESS_ENVIRONMENT)
 
 
 class ServiceWorker:

@@ -204,7 +204,7 @@ def test_each_prompt_gives_a_line_of_caption(run, server):
     assert status == 0 and first.startswith("a photograph of") and second.startswith("this is")
 
 
-def test_without_a_server_the_services_are_started_for_the_call(text):
+def test_without_a_server_the_library_is_used(text):
     arguments = "--model", "openai/whisper-tiny", "--device", "cpu", "--precision", "float32"
     # A server's variables in the same shell do not reach the private one.
     variables = {"SLOTSTREAM_PORT": "none", "SLOTSTREAM_API_KEYS": "other"}

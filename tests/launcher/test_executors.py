@@ -110,14 +110,14 @@ async def test_two_models_that_start_together_plan_with_half_of_what_is_free(mon
 
 
 async def test_a_hung_thread_fails_its_replica_until_it_returns(monkeypatch):
-    from encoder_svc.models.whisper import WhisperEncoder
+    from encoder_svc.runner import EncoderRunner
     from slotstream.gateway.server import start_gateway
 
-    encode, released = WhisperEncoder.encode, threading.Event()
+    launch, released = EncoderRunner.launch, threading.Event()
 
     def hang(*arguments):
         released.wait(120)
-        return encode(*arguments)
+        return launch(*arguments)
 
     settings = load_settings(models=[f"tiny={MODEL}"], port=0, http_port=0)
     async with contextlib.AsyncExitStack() as stack:
@@ -131,7 +131,7 @@ async def test_a_hung_thread_fails_its_replica_until_it_returns(monkeypatch):
         stack.callback(publishing.cancel)
         await gateway.wait_ready()
         client = await stack.enter_async_context(AsyncClient(gateway.address))
-        monkeypatch.setattr(WhisperEncoder, "encode", hang)
+        monkeypatch.setattr(EncoderRunner, "launch", hang)
         request = asyncio.create_task(client.transcribe(SPEECH, language="en"))
         await until(lambda: not supervisor.serving and not gateway.gateway.ready)
         await asyncio.wait([request], timeout=2)
