@@ -17,6 +17,7 @@ from benchmarks.sections import (
     accuracy,
     captions,
     hour,
+    library,
     live,
     long,
     memory,
@@ -33,7 +34,7 @@ from benchmarks.tables import markdown, runs_table, targets_table
 SECTIONS = {
     module.__name__.rpartition(".")[2]: module
     for module in (
-        *(short, long, turbo, captions, reuse, step, live, hour, memory, start),
+        *(short, library, long, turbo, captions, reuse, step, live, hour, memory, start),
         *(accuracy, soak, tail),
     )
 }

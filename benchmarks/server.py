@@ -126,11 +126,15 @@ class Server:
         return next(each for each in (await self.client.stats()).replicas if each.model == name)
 
     def _environment(self) -> dict[str, str]:
-        # The user's own settings would make these something other than the defaults.
-        kept = {name: text for name, text in os.environ.items() if "SLOTSTREAM_" not in name}
         ours = {f"SLOTSTREAM_{name.upper()}": text for name, text in self.setup.changes().items()}
-        ours["PYTHONPATH"] = f"{self._checkout}{os.pathsep}{self._checkout / 'protos'}"
-        return kept | ours | self._variables | (AVX2_LIMITS if is_limited_to_avx2() else {})
+        return environment(self._checkout) | ours | self._variables
+
+
+def environment(checkout: Path) -> dict[str, str]:
+    """Returns the variables with which a process runs this checkout, at its default settings."""
+    kept = {name: text for name, text in os.environ.items() if "SLOTSTREAM_" not in name}
+    kept["PYTHONPATH"] = f"{checkout}{os.pathsep}{checkout / 'protos'}"
+    return kept | (AVX2_LIMITS if is_limited_to_avx2() else {})
 
 
 def short_name(source: str) -> str:

@@ -1,8 +1,10 @@
 """What a process and all its descendants hold. Linux only: no other system reports PSS."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -17,6 +19,21 @@ def memory_bytes(pid: int) -> int:
 
 def open_files(pid: int) -> int:
     return _total(pid, psutil.Process.num_fds)
+
+
+def cpu_seconds(pid: int) -> float:
+    return _total(pid, lambda process: round(1000 * sum(process.cpu_times()[:2]))) / 1000
+
+
+async def peak_memory_until_exit(process: asyncio.subprocess.Process) -> int:
+    """The most of its tree's PSS and its own highest RSS, which no sample can miss."""
+    peak = 0
+    while process.returncode is None:
+        with suppress(psutil.NoSuchProcess, OSError):
+            own = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())
+            peak = max(peak, memory_bytes(process.pid), *(1024 * int(size) for size in own))
+        await asyncio.sleep(0.1)
+    return peak
 
 
 async def with_peak_memory(
