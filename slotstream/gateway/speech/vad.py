@@ -1,15 +1,13 @@
 """Finds speech with Silero's voice activity detector."""
 
-import functools
-import importlib.metadata
-import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from model_runtime.config import SAMPLE_RATE
 from slotstream.gateway.media.samples import Samples
+from slotstream.gateway.speech import silero
 
 FRAME = 512  # samples for each probability
 FRAME_SECONDS = FRAME / SAMPLE_RATE
@@ -42,46 +40,44 @@ class Span(NamedTuple):
 
 
 class SileroVad:
-    """Follows one channel. It costs about 2 ms for each second of audio."""
+    """Follows one channel."""
 
     def __init__(self) -> None:
         self._rest: Samples = np.zeros(_CONTEXT, np.float32)
         self._peaks: Samples = np.zeros(_GAIN_FRAMES - 1, np.float32)
-        self._hidden = self._cell = np.zeros((1, 1, 128), np.float32)
+        self._state = silero.initial_state()
 
     def feed(self, samples: Samples) -> Samples:
         """The probability of speech in each frame that these samples complete."""
-        frames = self._frames(samples)
-        return self._listen(frames) if len(frames) else np.zeros(0, np.float32)
+        frames, gains = self._frames(samples)
+        return self._listen(frames * gains) if len(frames) else np.zeros(0, np.float32)
 
     def speaks_throughout(self, samples: Samples) -> bool:
         """A glance at a whole clip, at a sixth of the cost. True rules out a pause of 2 s."""
-        frames = self._frames(samples)
+        frames, gains = self._frames(samples)
         starts = np.arange(0, len(frames) - _GLANCE_FRAMES, _GLANCE_PERIOD)
         if len(starts) < 4:
             return False
-        glances = frames[(starts[:, None] + np.arange(_GLANCE_FRAMES)).ravel()]
+        chosen = (starts[:, None] + np.arange(_GLANCE_FRAMES)).ravel()
+        glances = frames[chosen] * gains[chosen]
         heard = self._listen(glances)[_GLANCE_FRAMES - 1 :: _GLANCE_FRAMES] > 0.8
         return bool(heard.mean() >= 0.5 and sliding_window_view(heard, 3).any(axis=1).all())
 
-    def _frames(self, samples: Samples) -> Samples:
+    def _frames(self, samples: Samples) -> tuple[Samples, Samples]:
+        """Returns the whole frames with their context, and the gain of each: [frames, 1]."""
         joined = np.concatenate([self._rest, samples])
         count = (len(joined) - _CONTEXT) // FRAME
         self._rest = joined[count * FRAME :].copy()
         if not count:
-            return np.zeros((0, _CONTEXT + FRAME), np.float32)
+            return np.zeros((0, _CONTEXT + FRAME), np.float32), np.zeros((0, 1), np.float32)
         frames = sliding_window_view(joined, _CONTEXT + FRAME)[::FRAME]
-        peaks = np.concatenate([self._peaks, np.abs(frames).max(axis=1)])
+        peaks = np.concatenate([self._peaks, np.maximum(frames.max(axis=1), -frames.min(axis=1))])
         self._peaks = peaks[count:]
         recent = sliding_window_view(peaks, _GAIN_FRAMES).max(axis=1)
-        amplified: Samples = frames * (_PEAK / recent.clip(_PEAK / _MAX_GAIN, _PEAK))[:, None]
-        return amplified
+        return frames, (_PEAK / recent.clip(_PEAK / _MAX_GAIN, _PEAK))[:, None]
 
     def _listen(self, frames: Samples) -> Samples:
-        inputs = {"input": frames, "h": self._hidden, "c": self._cell}
-        outputs = _model().run(["speech_probs", "hn", "cn"], inputs)
-        probabilities: Samples = outputs[0].ravel()
-        self._hidden, self._cell = outputs[1:]
+        probabilities, self._state = silero.speech_probabilities(frames, self._state)
         return probabilities
 
 
@@ -105,20 +101,3 @@ def is_clear_speech(probabilities: Samples) -> bool:
 def warm_up() -> None:
     """Loads the model. Blocking."""
     SileroVad().feed(np.zeros(FRAME, np.float32))
-
-
-@functools.cache
-def _model() -> Any:
-    # Read when onnxruntime loads. The server reports to no other host.
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    # The cores belong to the encoder and the decoder.
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.enable_cpu_mem_arena = False
-    # Importing silero_vad would import torch.
-    package = importlib.metadata.distribution("silero-vad")
-    path = package.locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
