@@ -11,7 +11,7 @@ import numpy as np
 from model_runtime.config import SAMPLE_RATE
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.media.frames import Clock, Lost, read_frames
-from slotstream.gateway.media.samples import Mixer, Resampler, Samples, mute_nonsense
+from slotstream.gateway.media.samples import Mixer, Resampler, Samples, from_pcm16, mute_nonsense
 from slotstream.gateway.media.track import Track, lacks_its_end
 from slotstream.gateway.media.upload import Upload, split_joined_files
 
@@ -62,11 +62,11 @@ class AudioReader:
             held.append(piece)
             count += piece.shape[1]
             while count >= BLOCK_SAMPLES:
-                joined = np.concatenate(held, axis=1)
+                joined = np.concatenate(held, axis=1) if held[1:] else held[0]
                 held, count = [joined[:, BLOCK_SAMPLES:]], count - BLOCK_SAMPLES
                 yield np.ascontiguousarray(joined[:, :BLOCK_SAMPLES])
         if count:
-            yield np.concatenate(held, axis=1)
+            yield np.concatenate(held, axis=1) if held[1:] else held[0]
 
     def _pieces(self) -> Iterator[Samples]:
         cut_short = yield from self._play(self._frames)
@@ -100,7 +100,7 @@ class AudioReader:
         track = self._track
         clock = Clock(track.format, track.origin)
         stored = track.stream.codec_context.name.startswith(("pcm_", "wavpack"))
-        run: _Run | None = None
+        run: _Run | _Pcm16Run | None = None
         for frame in frames:
             if isinstance(frame, Lost):
                 clock.expect_a_gap()
@@ -121,7 +121,7 @@ class AudioReader:
             for left in range(round(pause * SAMPLE_RATE), 0, -BLOCK_SAMPLES):
                 yield np.zeros((self.channels, min(left, BLOCK_SAMPLES)), np.float32)
             if not isinstance(frame, Lost):
-                run = run or _Run(frame, self.channels, stored=stored)
+                run = run or _start_run(frame, self.channels, stored=stored)
                 yield from run.add(frame)
         if run:
             yield from run.end()
@@ -189,10 +189,39 @@ class _Run:
 
     def _fit(self, samples: Samples) -> Samples:
         samples = mute_nonsense(samples, stored=self._stored)
-        if len(samples) <= self._channels:
+        if len(samples) == self._channels:
+            return samples
+        if len(samples) < self._channels:
             return np.pad(samples, ((0, self._channels - len(samples)), (0, 0)))
         apart = self._channels - 1
         return np.concatenate([samples[:apart], self._mixer.mix(samples[apart:])])
+
+
+class _Pcm16Run:
+    """Unbroken 16 kHz mono 16-bit frames, which need no filter, mixing or muting."""
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+
+    @staticmethod
+    def takes(frame: av.AudioFrame) -> bool:
+        kind = frame.sample_rate, frame.format.name, frame.layout.nb_channels
+        return kind == (SAMPLE_RATE, "s16", 1)
+
+    def add(self, frame: av.AudioFrame) -> Iterator[Samples]:
+        self._held += memoryview(frame.planes[0])[: 2 * frame.samples]
+        if len(self._held) >= 2 * BLOCK_SAMPLES:
+            yield from self.end()
+
+    def end(self) -> Iterator[Samples]:
+        held, self._held = self._held, bytearray()
+        if held:
+            yield from_pcm16(held)
+
+
+def _start_run(first: av.AudioFrame, channels: int, *, stored: bool) -> _Run | _Pcm16Run:
+    plain = channels == 1 and _Pcm16Run.takes(first)
+    return _Pcm16Run() if plain else _Run(first, channels, stored=stored)
 
 
 def _kind(frame: av.AudioFrame) -> tuple[int, str, av.AudioLayout]:

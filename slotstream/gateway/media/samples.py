@@ -32,10 +32,16 @@ class Resampler:
         return [np.asarray(out.to_ndarray(), np.float32) for out in self._resampler.resample(frame)]
 
 
+def from_pcm16(data: bytes | bytearray) -> Samples:
+    """Returns 16-bit mono samples as [1, samples]."""
+    samples: Samples = np.multiply(np.frombuffer(data, "<i2"), np.float32(2**-15))
+    return samples[None]
+
+
 def mute_nonsense(samples: Samples, *, stored: bool = True) -> Samples:
     """Zeroes what is not a number, or too loud to be sound. `stored`: as raw samples."""
     loudest = _LOUDEST_STORED if stored else _LOUDEST_DECODED
-    if np.abs(samples).max(initial=0) <= loudest:
+    if -loudest <= samples.min(initial=0) and samples.max(initial=0) <= loudest:
         return samples
     return np.where(np.abs(samples) <= loudest, samples, np.float32(0))
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -21,6 +22,7 @@ _FORMATS = (
 # Formats whose header states the duration. For the others FFmpeg estimates it.
 _STATED_DURATION = ("aiff", "flac", "matroska", "mov", "w64", "wav")
 _READ_ERRORS_IN_A_ROW = 100
+_MONO_PCM_WAV = rb"RIFF....WAVEfmt ....\x01\0\x01\0"
 
 AudioPacket: TypeAlias = "av.Packet[av.AudioStream]"
 
@@ -95,6 +97,10 @@ def _open_container(upload: Upload) -> InputContainer:
         # Or else probing would decode video and cover art, of any size.
         "codec_whitelist": _audio_decoders(),
     }
+    if re.match(_MONO_PCM_WAV, upload.peek(0, 24), re.S):
+        # FFmpeg searches a WAV's first packets for DTS, which poses only as stereo. That takes
+        # longer than decoding, whose cost goes by the packet.
+        options |= {"max_probe_packets": "1", "max_size": "8192"}
     try:
         return av.open(upload, "r", container_options=options, metadata_errors="replace")
     except av.FFmpegError as error:

@@ -36,6 +36,7 @@ _LEASE_STATES = ("decoding", "encoding", "queued")
 UNREAD_EVENTS = 256
 # A client cancels its call when its own clock says that the deadline has come.
 _CLOCK_SLACK = 0.1
+_AT_ONCE = contextlib.nullcontext()
 
 _Result = TypeVar("_Result")
 
@@ -62,6 +63,7 @@ class Request:
         self.error: SlotstreamError | None = None
         self._leases: set[ReplicaLease] = set()
         self._unrouted = 0
+        self._token_counter = self._metrics.tokens.labels(self.model.name)
 
     @property
     def age(self) -> float:
@@ -138,7 +140,7 @@ class Request:
 
     def _count_tokens(self, count: int) -> None:
         self.tokens += count
-        self._metrics.tokens.labels(self.model.name).inc(count)
+        self._token_counter.inc(count)
 
 
 class RequestTask:
@@ -220,7 +222,7 @@ class RequestTask:
     async def _wait_for_room(self) -> None:
         timeout = self.request.settings.reader_timeout
         try:
-            async with asyncio.timeout(timeout if self._room.locked() else None):
+            async with asyncio.timeout(timeout) if self._room.locked() else _AT_ONCE:
                 await self._room.acquire()
         except TimeoutError:
             message = f"the client read nothing for {timeout:g} s"

@@ -5,7 +5,7 @@ import contextlib
 import errno
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import grpc
 
@@ -16,7 +16,7 @@ from slotstream.settings import Settings
 MAX_MESSAGE_BYTES = 32 << 20
 # Far more than a model can read, and little enough to tokenise at once.
 MAX_OPTIONS_BYTES = 64 << 10
-# Up to this much is written in less time than it takes to hand it to a thread.
+# Up to this much stays in memory.
 _SMALL_FILE_BYTES = 1 << 20
 _CANCELLATION_SECONDS = 0.5
 _OUT_OF_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE}
@@ -55,10 +55,11 @@ async def with_timeout(chunks: AsyncIterator[bytes], seconds: float) -> AsyncGen
 async def spool(
     chunks: AsyncIterator[bytes], size: int | None, settings: Settings
 ) -> AsyncIterator[BinaryIO]:
-    """The whole upload, in a file that has no name and so cannot be left behind."""
+    """Yields the whole upload. A large one is in a file with no name, so never left behind."""
     # Closing a file on a full disk fails too, so that error is caught outside it.
     try:
-        with tempfile.TemporaryFile() as file:
+        with tempfile.SpooledTemporaryFile(_SMALL_FILE_BYTES) as spooled:
+            file = cast(BinaryIO, spooled)
             await _receive(chunks, size, settings, file)
             yield file
     except OSError as error:

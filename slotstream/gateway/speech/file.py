@@ -13,6 +13,7 @@ import numpy as np
 from model_runtime.config import SAMPLE_RATE
 from slotstream.gateway.media.audio import AudioReader
 from slotstream.gateway.media.samples import Samples
+from slotstream.gateway.media.wav import PlainWavReader
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.requests.tasks import MediaCalls, StreamingTask, cancel
 from slotstream.gateway.speech.adapter import SpeechAdapter
@@ -22,6 +23,8 @@ from slotstream.gateway.speech.vad import SileroVad
 from slotstream.gateway.speech.windows import Endpointing, Segmenter, Window
 from slotstream.gateway.text.detokenizer import TranscriptDraft
 from slotstream_protos.v1.events_pb2 import Event
+
+_Reader = AudioReader | PlainWavReader
 
 
 class Recording:
@@ -42,6 +45,7 @@ class Recording:
         self._glance = vad and glance and channels == 1
         self._longest = round(endpointing.longest * SAMPLE_RATE)
         self._samples = 0
+        self.ended = False  # the last step has been taken
         self._waiting: list[tuple[int, int, Window]] = []  # a heap by offset and channel
 
     @property
@@ -53,9 +57,9 @@ class Recording:
         """The windows that each block completes, so that hours of silence can be interrupted."""
         head = self._read_head()
         if 0 < sum(block.shape[1] for block in head) <= self._longest:
-            clip = np.concatenate([block[0] for block in head])
+            clip = head[0][0] if len(head) == 1 else np.concatenate(head, axis=1)[0]
             if SileroVad().speaks_throughout(clip):
-                self._samples = len(clip)
+                self._samples, self.ended = len(clip), True
                 yield [Window(clip, offset=0)]
                 return
         for block in itertools.chain((head.pop(0) for _ in range(len(head))), self._blocks):
@@ -64,6 +68,7 @@ class Recording:
                 self._hold(segmenter.feed(samples, vad.feed(samples) if vad else None))
             yield self._release(min(segmenter.offset for segmenter in self._segmenters))
         self._hold(window for segmenter in self._segmenters if (window := segmenter.unfinished()))
+        self.ended = True
         yield self._release(self._samples)
 
     def _read_head(self) -> list[Samples]:
@@ -99,7 +104,8 @@ async def transcribe_file(
         return calls.enter_context(reader)
 
     with MediaCalls() as calls:
-        reader = await calls.run(open_reader)
+        plain = None if options.track else PlainWavReader.open(file, limit)
+        reader: _Reader = plain if plain else await calls.run(open_reader)
         # max_requests bounds the first channels. Each holds up to three windows, of float32.
         size = (reader.channels - 1) * 3 * options.spec.window_samples * 4
         await request.memory.take(size, until=calls)
@@ -110,7 +116,7 @@ async def transcribe_file(
 
 class _File:
     def __init__(
-        self, request: Request, adapter: SpeechAdapter, reader: AudioReader, calls: MediaCalls
+        self, request: Request, adapter: SpeechAdapter, reader: _Reader, calls: MediaCalls
     ) -> None:
         self._request = request
         self._tokenizer = adapter.tokenizer
@@ -148,7 +154,8 @@ class _File:
     async def _start_windows(self, started: Callable[[float], None]) -> None:
         steps = self._recording.steps()
         latest: dict[int, StreamingTask[Update]] = {}  # by channel
-        while (windows := await self._calls.run(next, steps, None)) is not None:
+        while not self._recording.ended:
+            windows = await self._calls.run(steps.__next__)
             self._request.count_audio(self._recording.seconds)
             for window in windows:
                 await self._places.acquire()

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import queue
 import signal
 import subprocess
@@ -46,6 +45,7 @@ def messages():
 
 list(speech_pb2_grpc.SpeechStub(grpc.insecure_channel(sys.argv[1])).StreamingTranscribe(messages()))
 """
+ON_DISK = bytes(2 << 20)  # A smaller upload stays in memory.
 
 
 @pytest.fixture
@@ -160,11 +160,11 @@ def test_a_stalled_upload_is_ended(serve, check_sound, live):
 
 
 def test_an_upload_past_the_limit_is_refused_before_it_ends(serve, check_sound, spooled):
-    api = serve(max_upload_bytes=len(clip()))
+    api = serve(max_upload_bytes=len(ON_DISK))
     with fails("INVALID_ARGUMENT", "max_upload_bytes"):
-        next(Upload(api, size=len(clip()) + 1).call)
+        next(Upload(api, size=len(ON_DISK) + 1).call)
     upload = Upload(api)
-    upload.send(clip())
+    upload.send(ON_DISK)
     upload.send(b"x")
     with fails("INVALID_ARGUMENT", "max_upload_bytes"):
         list(upload.call)
@@ -174,9 +174,10 @@ def test_an_upload_past_the_limit_is_refused_before_it_ends(serve, check_sound, 
 
 def test_a_full_disk_is_named(serve, check_sound, monkeypatch):
     api = serve()
+    full = Path("/dev/full")
     with monkeypatch.context() as patch, fails("RESOURCE_EXHAUSTED", "No space left"):
-        patch.setattr(tempfile, "TemporaryFile", functools.partial(open, "/dev/full", "r+b"))
-        api.transcribe(clip()[:100])
+        patch.setattr(tempfile, "TemporaryFile", lambda **_: full.open("r+b"))
+        api.transcribe(ON_DISK)
     assert check_sound(api) == {"RESOURCE_EXHAUSTED": 1}
 
 
@@ -184,7 +185,7 @@ def test_a_client_killed_mid_upload_leaves_nothing(serve, check_sound, spooled):
     api = serve()
     command = [sys.executable, "-c", UPLOADER, api.server.address]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as uploader:
-        uploader.stdin.write(clip()[:50_000])
+        uploader.stdin.write(ON_DISK)
         uploader.stdin.close()
         eventually(lambda: any(spooled()))
         uploader.send_signal(signal.SIGKILL)
