@@ -22,6 +22,7 @@ from slotstream_protos.internal import cache_pb2
 from slotstream_protos.transport import (
     IN_PROCESS,
     CallFailed,
+    Multiplexer,
     RunningService,
     listen,
     listen_in_process,
@@ -73,8 +74,14 @@ async def serve(
     (service,) = proto.DESCRIPTOR.services_by_name.values()
     handlers = {method.name: _grpc_handler(dispatcher, method) for method in service.methods}
     generic = grpc.method_handlers_generic_handler(service.full_name, handlers)
-    server, address = await listen(lambda s: s.add_generic_rpc_handlers([generic]), host, token)
+
+    def register(server: grpc.aio.Server) -> None:
+        server.add_generic_rpc_handlers([generic])
+        Multiplexer(dispatcher).add_to(server)
+
+    server, address = await listen(register, host, token)
     stack.push_async_callback(server.stop, None)
+    stack.enter_context(listen_in_process(dispatcher, address))
     return RunningService(address, broken, stack.pop_all().aclose)
 
 

@@ -15,7 +15,7 @@ from model_runtime.devices import Runtime
 from model_runtime.tasks import spawn
 from slotstream_protos.internal import cache_pb2, cache_pb2_grpc
 from slotstream_protos.internal.cache_pb2 import DaemonMessage, WriterMessage
-from slotstream_protos.transport import CallFailed, connect
+from slotstream_protos.transport import CallFailed, DirectLink, connect, is_in_process
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,9 @@ class CacheWriter:
         self._role = role
         self._runtime = runtime
         self._epoch = ""
-        self._link = connect(cache_pb2_grpc.CacheStub, address, token)
+        # A window takes a dozen messages, so they skip the port of a daemon in this process.
+        stub, direct = cache_pb2_grpc.CacheStub, is_in_process(address)
+        self._link = DirectLink(address) if direct else connect(stub, address, token)
         self._inbox = self._link.stream("Write", self._outgoing())
         self._outbox: asyncio.Queue[WriterMessage] = asyncio.Queue()
         self._asked: deque[tuple[int, asyncio.Future[Attachment]]] = deque()

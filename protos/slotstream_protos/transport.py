@@ -2,18 +2,30 @@
 
 import asyncio
 import contextlib
+import functools
 import hmac
+import itertools
 import secrets
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import grpc
 
+from slotstream_protos.internal import multiplex_pb2_grpc
+from slotstream_protos.internal.multiplex_pb2 import (
+    CallFrame,
+    CallFrames,
+    CallStatus,
+    ReplyFrame,
+    ReplyFrames,
+)
+
 # The host of services that open no port. Only their own event loop can call them.
 IN_PROCESS = "inproc"
 
 _TOKEN_HEADER = "slotstream-token"
+_MULTIPLEXED = {"Lease": "lease", "Decode": "decode"}  # and their fields in a frame
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     # Pings find a peer that is stopped, or whose machine is gone, and so end its leases.
@@ -62,18 +74,23 @@ def connect(stub: Callable[[grpc.aio.Channel], Any], address: str, token: str) -
     return DirectLink(address) if direct else GrpcLink(stub, address, token)
 
 
-_in_process: dict[str, CallHandler] = {}  # by address
+_in_process: dict[tuple[asyncio.AbstractEventLoop, str], CallHandler] = {}  # by address
 
 
 @contextlib.contextmanager
-def listen_in_process(handler: CallHandler) -> Iterator[str]:
-    """Yields an address at which direct links find the handler."""
-    address = f"{IN_PROCESS}:{secrets.token_hex(8)}"
-    _in_process[address] = handler
+def listen_in_process(handler: CallHandler, address: str = "") -> Iterator[str]:
+    """Yields the address, by default a new one, at which direct links find the handler."""
+    key = asyncio.get_running_loop(), address or f"{IN_PROCESS}:{secrets.token_hex(8)}"
+    _in_process[key] = handler
     try:
-        yield address
+        yield key[1]
     finally:
-        del _in_process[address]
+        del _in_process[key]
+
+
+def is_in_process(address: str) -> bool:
+    """Whether the service at this address runs in the caller's event loop."""
+    return (asyncio.get_running_loop(), address) in _in_process
 
 
 class DirectLink:
@@ -94,7 +111,7 @@ class DirectLink:
         pass
 
     def _handler(self) -> CallHandler:
-        if (handler := _in_process.get(self._address)) is None:
+        if (handler := _in_process.get((asyncio.get_running_loop(), self._address))) is None:
             raise CallFailed(grpc.StatusCode.UNAVAILABLE, "the service has stopped")
         return handler
 
@@ -104,12 +121,34 @@ class GrpcLink:
         self._channel = open_channel(address)
         self._stub = stub(self._channel)
         self._metadata = token_metadata(token)
+        self._shared: _SharedStream | None = None
 
     async def call(self, method: str, request: Any) -> Any:
         with _as_call_failed():
             return await getattr(self._stub, method)(request, metadata=self._metadata)
 
-    async def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
+    def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
+        if method in _MULTIPLEXED:
+            return self._multiplexed(_MULTIPLEXED[method], request)
+        return self._own_stream(method, request)
+
+    async def aclose(self) -> None:
+        await self._channel.close()
+        if self._shared:
+            await asyncio.wait([self._shared.receiver])
+
+    async def _multiplexed(self, field: str, request: Any) -> AsyncGenerator[Any, None]:
+        if self._shared is None or self._shared.receiver.done():
+            with _as_call_failed():
+                stub: Any = multiplex_pb2_grpc.MultiplexerStub(self._channel)
+                self._shared = _SharedStream(stub.Stream(metadata=self._metadata))
+        with self._shared.start(field, request) as replies:
+            while not (frame := await replies.get()).HasField("status"):
+                yield getattr(frame, field)
+        if frame.status.code != "OK":
+            raise CallFailed(grpc.StatusCode[frame.status.code], frame.status.details)
+
+    async def _own_stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
         with _as_call_failed():
             call = getattr(self._stub, method)(request, metadata=self._metadata)
             try:
@@ -118,8 +157,108 @@ class GrpcLink:
             finally:
                 call.cancel()
 
-    async def aclose(self) -> None:
-        await self._channel.close()
+
+class _Outbox:
+    """Frames that wait for a stream. Each write takes all of them."""
+
+    def __init__(self, batch: Callable[[], Any]) -> None:
+        self._new_batch = batch
+        self._batch = batch()
+        self._filled = asyncio.Event()
+
+    def add(self, **fields: Any) -> None:
+        self._batch.frames.add(**fields)
+        self._filled.set()
+
+    async def keep_writing(self, write: Callable[[Any], Awaitable[None]]) -> None:
+        # The stream's reader finds out why it has ended.
+        with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+            while await self._filled.wait():
+                self._filled.clear()
+                batch, self._batch = self._batch, self._new_batch()
+                await write(batch)
+
+
+class _SharedStream:
+    """The caller's end of a Multiplexer's stream. When that breaks, every call in it fails."""
+
+    def __init__(self, stream: grpc.aio.StreamStreamCall[CallFrames, ReplyFrames]) -> None:
+        self._stream = stream
+        self._outbox = _Outbox(CallFrames)
+        self._numbers = itertools.count()
+        # By running call. A decoding's tokens bound them, so no slow reader holds up the rest.
+        self._replies: dict[int, asyncio.Queue[ReplyFrame]] = {}
+        self.receiver = asyncio.create_task(self._receive())
+
+    @contextlib.contextmanager
+    def start(self, field: str, request: Any) -> Iterator[asyncio.Queue[ReplyFrame]]:
+        """Yields the call's frames, of which a status is the last. Leaving earlier cancels it."""
+        call = next(self._numbers)
+        replies = self._replies[call] = asyncio.Queue[ReplyFrame]()
+        self._outbox.add(call=call, **{field: request})
+        try:
+            yield replies
+        finally:
+            if self._replies.pop(call, None):
+                self._outbox.add(call=call, cancel=True)
+
+    async def _receive(self) -> None:
+        status = CallStatus(code="UNAVAILABLE", details="the service has stopped")
+        writer = asyncio.create_task(self._outbox.keep_writing(self._stream.write))
+        try:
+            with _as_call_failed():
+                while isinstance(batch := await self._stream.read(), ReplyFrames):
+                    for frame in batch.frames:
+                        self._deliver(frame)
+        except CallFailed as error:
+            status = CallStatus(code=error.code.name, details=error.details)
+        finally:
+            writer.cancel()
+            self._stream.cancel()
+            for call in list(self._replies):
+                self._deliver(ReplyFrame(call=call, status=status))
+
+    def _deliver(self, frame: ReplyFrame) -> None:
+        if replies := self._replies.get(frame.call):
+            replies.put_nowait(frame)
+            if frame.HasField("status"):
+                del self._replies[frame.call]
+
+
+class Multiplexer:
+    """The service's end of such streams: runs each of their calls on `handler`."""
+
+    def __init__(self, handler: CallHandler) -> None:
+        self._handler = handler
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        multiplex_pb2_grpc.add_MultiplexerServicer_to_server(self, server)  # type: ignore[arg-type]
+
+    async def Stream(self, batches: AsyncIterator[CallFrames], context: Any) -> None:
+        outbox = _Outbox(ReplyFrames)
+        calls: dict[int, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            writer = tasks.create_task(outbox.keep_writing(context.write))
+            async for batch in batches:
+                for frame in batch.frames:
+                    if not frame.cancel:
+                        task = calls[frame.call] = tasks.create_task(self._answer(frame, outbox))
+                        task.add_done_callback(functools.partial(calls.pop, frame.call))
+                    elif frame.call in calls:
+                        calls[frame.call].cancel()
+            for task in (writer, *calls.values()):
+                task.cancel()
+
+    async def _answer(self, frame: CallFrame, outbox: _Outbox) -> None:
+        field, status = str(frame.WhichOneof("content")), CallStatus(code="OK")
+        responses = self._handler.stream(field.capitalize(), getattr(frame, field))
+        try:
+            async with contextlib.aclosing(responses):
+                async for response in responses:
+                    outbox.add(call=frame.call, **{field: response})
+        except CallFailed as error:
+            status = CallStatus(code=error.code.name, details=error.details)
+        outbox.add(call=frame.call, status=status)
 
 
 @contextlib.contextmanager
