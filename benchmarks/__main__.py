@@ -16,6 +16,7 @@ from benchmarks.results import AVX2_FILE, DEFAULT_FILE, Findings, Record, save_r
 from benchmarks.sections import (
     accuracy,
     captions,
+    gateway,
     hour,
     library,
     live,
@@ -35,7 +36,7 @@ SECTIONS = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(short, library, long, turbo, captions, reuse, step, live, hour, memory, start),
-        *(accuracy, soak, tail),
+        *(gateway, accuracy, soak, tail),
     )
 }
 
@@ -96,7 +97,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--limit", type=int, metavar="N", help="only N files of each folder: a quick check")
     add("--tail-clips", type=int, default=Data.tail_clips, metavar="N", help="the size of `tail`")
     add("--avx2", action="store_true", help="keep every program, the peers too, to AVX2")
-    add("--against", type=Path, metavar="FOLDER", help="another checkout, for `start`")
+    add("--against", type=Path, metavar="FOLDER", help="another checkout: `start`, `gateway`")
     arguments = parser.parse_args()
     arguments.results = arguments.results or (AVX2_FILE if arguments.avx2 else DEFAULT_FILE)
     if arguments.against and not (arguments.against / "slotstream/__main__.py").is_file():

@@ -31,7 +31,7 @@ class Data:
     scratch: Path  # for recordings that are made from the others
     limit: int | None = None  # on the files of each folder
     tail_clips: int = 48  # the clean English ones, in the study of the cached tail
-    other_checkout: Path | None = None  # of Slotstream, whose first start is timed too
+    other_checkout: Path | None = None  # of Slotstream, which some sections measure too
 
     def read(self, folder: str) -> list[Sample]:
         lines = (self.root / folder / "manifest.jsonl").read_text("utf-8-sig").splitlines()
