@@ -13,14 +13,16 @@ class WhisperDecoder:
     def __init__(self, spec: ModelSpec, weights: Weights) -> None:
         self.spec, self.runtime, self.backend = spec, weights.runtime, weights.backend
         tokens = "model.decoder.embed_tokens.weight"
+        # First, because its floats and their padded copy are the peak of loading.
+        self.lm_head = layers.make_lm_head(
+            spec, weights, weights.raw("proj_out.weight", tokens), torch.zeros(spec.vocab_size)
+        )
         self.embeddings = layers.Embeddings(
             weights.tensor(tokens, weights.runtime.cache_dtype),
             weights.tensor("model.decoder.embed_positions.weight"),
         )
         self.layers = [_layer(spec, weights, i) for i in range(spec.decoder.num_layers)]
         self.norm = weights.norm("model.decoder.layer_norm", spec.decoder.layer_norm_eps)
-        head = weights.raw("proj_out.weight", tokens), torch.zeros(spec.vocab_size)
-        self.lm_head = layers.make_lm_head(spec, weights, *head)
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attend_self: AttendSelf, attend_cross: AttendCross
