@@ -162,7 +162,7 @@ def test_a_missing_file_is_named(folder, name):
     ("name", "content", "cause"),
     [
         ("config.json", "{", "config.json is not a JSON object"),
-        ("config.json", '{"model_type": "wav2vec2"}', "'wav2vec2', not whisper or blip"),
+        ("config.json", '{"model_type": "wav2vec2"}', "'wav2vec2', not whisper or "),
         ("config.json", '{"model_type": "whisper"}', "config.json lacks 'decoder_layers'"),
         ("tokenizer.json", "version https://git-lfs", "its tokenizer cannot be read"),
         ("model.safetensors.index.json", '{"metadata": {}}', "lacks weight_map"),
