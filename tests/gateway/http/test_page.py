@@ -121,6 +121,31 @@ def test_only_the_translations_that_the_model_can_make_are_offered(visit, speech
     expect(page.locator("#task option")).to_have_text(["Transcribe"])
 
 
+def test_the_controls_follow_the_abilities_of_the_chosen_model(visit, speech_server):
+    page = visit(speech_server)
+    expect(page.locator("#prompt")).to_be_disabled()  # No caption model is served.
+
+    def with_two_more(route):
+        model = next(each for each in route.fetch().json()["data"] if each["id"] == each["root"])
+        plain = {"abilities": ["transcribe"], "languages": ["en"], "target_languages": []}
+        several = {"languages": ["en", "de", "fr"], "target_languages": ["en", "de", "fr"]}
+        others = {"plain": plain, "several": several}
+        more = [model | fields | {"id": name, "root": name} for name, fields in others.items()]
+        route.fulfill(json={"data": [model, *more]})
+
+    page.route("**/v1/models", with_two_more)
+    visit(speech_server)
+    for name, enabled in ("plain", False), ("several", True):
+        page.select_option("#speech-model", name)
+        for control in "#microphone", "#language", "#task":
+            expect(page.locator(control)).to_be_enabled(enabled=enabled)
+    tasks = page.locator("#task option")
+    page.select_option("#language", "en")
+    expect(tasks).to_have_text(["Transcribe", "Into French", "Into German"])
+    page.select_option("#language", "de")
+    expect(tasks).to_have_text(["Transcribe", "Into English"])
+
+
 def test_a_file_that_is_not_media_shows_the_cause(visit, speech_server):
     page = visit(speech_server)
     choose(page, "empty.mp3", b"", "audio/mpeg")

@@ -34,7 +34,8 @@ function showModels(served) {
     byId(`${kind}-model`).replaceChildren(...names.map((name) => new Option(name, name)));
     byId(`${kind}-model`).disabled = !names.length;
   }
-  showLanguages();
+  byId("prompt").disabled = byId("vision-model").disabled;
+  showAbilities();
 }
 
 const speechModel = () => models.find((model) => model.id === byId("speech-model").value);
@@ -44,11 +45,13 @@ function languageOptions(codes, prefix = "") {
   return choices.sort((a, b) => a.text.localeCompare(b.text));
 }
 
-function showLanguages() {
+function showAbilities() {
   const { languages = [], abilities = [] } = speechModel() ?? {};
   const detect = abilities.includes("detect_language") ? [new Option("Detect", "")] : [];
   byId("language").replaceChildren(...detect, ...languageOptions(languages));
+  byId("language").disabled = byId("language").length < 2;
   showTasks();
+  showMicrophone();
 }
 
 // Models translate from English or into it, and never between two other languages.
@@ -58,6 +61,7 @@ function showTasks() {
   const targets = (speechModel()?.target_languages ?? []).filter(offered);
   byId("task").replaceChildren(new Option("Transcribe", ""), ...languageOptions(targets, "Into "));
   byId("task").value = targets.includes(chosen) ? chosen : "";
+  byId("task").disabled = !targets.length;
 }
 
 const speechOptions = () => ({
@@ -89,16 +93,18 @@ async function toggleMicrophone() {
   if (stopListening) return stopListening.abort();
   const result = new Result("Microphone", "live");
   stopListening = new AbortController();
-  showListening(true);
+  showMicrophone();
   await listen(result, speechOptions(), stopListening.signal).then(
     () => result.fail(LOST),
     (error) => result.fail(error.message),
   );
   stopListening = null;
-  showListening(false);
+  showMicrophone();
 }
 
-function showListening(listening) {
+function showMicrophone() {
+  const listening = Boolean(stopListening);
+  byId("microphone").disabled = !listening && !speechModel()?.abilities.includes("live");
   byId("microphone").setAttribute("aria-pressed", listening);
   byId("microphone").lastElementChild.textContent = listening ? "Stop" : "Speak";
 }
@@ -109,7 +115,7 @@ byId("files").onchange = ({ target }) => {
   target.value = "";
 };
 byId("microphone").onclick = toggleMicrophone;
-byId("speech-model").onchange = showLanguages;
+byId("speech-model").onchange = showAbilities;
 byId("language").onchange = showTasks;
 byId("key").onchange = () => Promise.all([connect(), refreshCache()]);
 
