@@ -1,6 +1,8 @@
 """Reads single tensors from a checkpoint, so that each half loads only its own."""
 
+import ctypes
 import hashlib
+import platform
 from collections.abc import Callable
 from functools import partial
 
@@ -73,9 +75,20 @@ class Weights:
 
     def make_linear(self, weight: Tensor, bias: Tensor) -> Linear:
         if self.runtime.precision == "int8":
+            _trim_heap()
             return self.backend.int8_linear(weight, bias)
         return FloatLinear(weight, bias, self.runtime)
 
     def input_linear(self, weight: Tensor, bias: Tensor) -> Linear:
         """A layer that reads the media itself: cheap, and so never quantised."""
         return FloatLinear(weight, bias, self.runtime)
+
+
+def _trim_heap() -> None:
+    """Returns freed memory to the system.
+
+    The floats of layers that have been quantised leave holes that glibc neither reuses nor
+    gives back, and that would be nearly as large as the model.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

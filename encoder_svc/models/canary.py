@@ -35,6 +35,7 @@ from model_runtime.weights import Weights
 
 _MIN_SAMPLES = 2 * HOP  # One frame has no variance.
 _BATCH_NORM_EPS = 1e-5
+_PIECE, _PIECE_STEP = 256, 64  # frames: the longest piece, and what each is a multiple of
 
 
 class CanaryEncoder:
@@ -75,7 +76,7 @@ class CanaryEncoder:
             sizes = torch.full((len(media),), media.shape[1], device=media.device)
         counts = (sizes // 4).clamp(min=_MIN_SAMPLES)
         features, padding = self._log_mel(samples, counts)
-        x = self._subsampling(features.to(self._runtime.dtype), padding if padded else None)
+        x = self._subsampling(features.to(self._runtime.dtype), padding)
         watched, heads = self.spec.time_map_heads, []
         for i, layer in enumerate(self._layers):
             x, attention = layer(x, padding[:, ::SUBSAMPLING] if padded else None)
@@ -129,17 +130,34 @@ class Subsampling:
         self._separable = [(convolution(i), convolution(i + 1)) for i in (2, 5)]
         self._linear = weights.input_linear(*_parameters(weights, f"{name}.linear"))
 
-    def __call__(self, features: Tensor, padding: Tensor | None) -> Tensor:
+    def __call__(self, features: Tensor, padding: Tensor) -> Tensor:
         """[windows, frames, bins] -> [windows, positions, hidden_size]."""
+        x = (self._convolve_in_pieces if features.is_cpu else self._convolve)(features, padding)
+        return self._linear(x.flatten(0, 1)).view(*x.shape[:2], -1)
+
+    def _convolve_in_pieces(self, features: Tensor, padding: Tensor) -> Tensor:
+        """Keeps the shapes few and small.
+
+        oneDNN keeps code for each shape that it meets. Between activations of many megabytes,
+        that would fragment the heap by about 9 MB for each new length of window.
+        """
+        frames = features.shape[1]
+        # A piece begins one position early, because the first position reads frames before it.
+        margins = SUBSAMPLING, -frames % _PIECE_STEP
+        features, padding = F.pad(features, (0, 0, *margins)), F.pad(padding, margins, value=True)
+        pieces = (slice(i, i + SUBSAMPLING + _PIECE) for i in range(0, frames, _PIECE))
+        x = torch.cat([self._convolve(features[:, at], padding[:, at])[:, 1:] for at in pieces], 1)
+        return x[:, : math.ceil(frames / SUBSAMPLING)]
+
+    def _convolve(self, features: Tensor, padding: Tensor) -> Tensor:
+        """Returns [windows, positions, channels * bins / SUBSAMPLING]."""
+        heard = (~padding).to(features.dtype)[:, None, :, None]
         x = F.conv2d(features[:, None], *self._first, stride=2, padding=1).relu_()
         for depthwise, pointwise in self._separable:
-            if padding is not None:
-                padding = padding[:, ::2]
-                x.masked_fill_(padding[:, None, :, None], 0)
-            x = F.conv2d(x, *depthwise, stride=2, padding=1, groups=x.shape[1])
+            heard = heard[:, :, ::2]
+            x = F.conv2d(x.mul_(heard), *depthwise, stride=2, padding=1, groups=x.shape[1])
             x = F.conv2d(x, *pointwise).relu_()
-        rows = self._linear(x.transpose(1, 2).flatten(2).flatten(0, 1))
-        return rows.view(len(x), x.shape[2], -1)
+        return x.transpose(1, 2).flatten(2)
 
 
 class ConformerLayer:
