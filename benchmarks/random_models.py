@@ -1,5 +1,6 @@
 """Checkpoints with random weights, for machines that cannot download real ones."""
 
+import string
 from pathlib import Path
 from typing import Any
 
@@ -116,13 +117,13 @@ def _canary(
         vocab_size=vocab,
         tie_word_embeddings=False,  # Or random weights would only repeat their last token.
     )
-    # As in SentencePiece: the special tokens come first, and "▁" begins a word.
+    # As in canary-1b-v2: added tokens come first, with digits among them, and "▁" begins a word.
     specials = [f"<|{name}|>" for name in _CANARY_SPECIALS.split()]
-    pieces = [*specials, "▁", ".", ",", *(f"▁w{i}" if i % 4 else f"x{i}" for i in range(vocab))][
-        :vocab
-    ]
+    words = [f"▁w{i}" if i % 4 else f"x{i}" for i in range(vocab)]
+    pieces = [*specials[:-1], *string.digits, specials[-1], "▁", ".", ",", *words][:vocab]
     tokenizer = Tokenizer(WordLevel({piece: i for i, piece in enumerate(pieces)}, specials[0]))
     tokenizer.add_special_tokens(specials)
+    tokenizer.add_tokens(list(string.digits))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     _save(transformers.CanaryForConditionalGeneration, config, folder, tokenizer)
     generation: Any = transformers.GenerationConfig.from_model_config(config)

@@ -77,6 +77,7 @@ class ModelSpec:
     eos_token_id: int
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
+    control_token_ids: frozenset[int] = frozenset()  # within text_token_ids, yet no text
     timestamps: Timestamps | None = None
     alignment_heads: tuple[tuple[int, int], ...] = ()  # (layer, head)
     median_filter_width: int = 7  # in positions, of the alignment's smoothing

@@ -21,9 +21,9 @@ _MAX_TARGET_POSITIONS = 448
 LANGUAGES = "bg cs da de el en es et fi fr hr hu it lt lv mt nl pl pt ro ru sk sl sv uk"
 # (layer, head) of canary-1b-v2, whose checkpoint names none. docs/models.md has the method.
 _HEADS = {
-    "alignment_heads": ((3, 6), (4, 0), (4, 5)),
-    # This layer of the encoder spreads the words evenly over the window, whenever they were said.
-    "time_map_heads": ((18, 5), (18, 6), (18, 7)),
+    "alignment_heads": ((3, 6), (5, 0), (6, 1), (7, 7)),
+    # This layer of the encoder moves speech away from the position at which it was heard.
+    "time_map_heads": ((18, 6), (18, 7)),
 }
 
 # What our forward passes take for granted, by its name in transformers' configs.
@@ -54,14 +54,9 @@ class CanarySpec(SpeechSpec):
     family = "canary"
 
     num_mel_bins: int
-    first_text_token: int  # The special tokens come before it.
     # A prompt is these, the source and the target language, then the style.
     start_tokens: tuple[int, ...]
     style_tokens: tuple[int, ...]  # with punctuation, and without times or speakers
-
-    @property
-    def text_token_ids(self) -> range:
-        return range(self.first_text_token, self.vocab_size)
 
     @property
     def encoder_layer_parameters(self) -> int:
@@ -112,10 +107,16 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> CanarySpec:
         translates=True,
         reads_context=False,
         num_mel_bins=config["encoder_config"]["num_mel_bins"],
-        first_text_token=max(tokenizer.get_added_tokens_decoder()) + 1,
+        control_token_ids=_control_tokens(tokenizer),
         start_tokens=start_tokens,
         style_tokens=tokens("pnc noitn notimestamp nodiarize"),
     )
+
+
+def _control_tokens(tokenizer: Tokenizer) -> frozenset[int]:
+    """Returns the added tokens but for the ten digits, which lie in their midst."""
+    added = tokenizer.get_added_tokens_decoder().items()
+    return frozenset(i for i, token in added if token.content.startswith("<"))
 
 
 def _transformer(folder: Folder, config: dict[str, Any]) -> TransformerConfig:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tokenizers import Tokenizer, decoders
 
@@ -18,18 +19,22 @@ from slotstream.gateway.speech.windows import LONG_PAUSE, Endpointing, Window, m
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
 from slotstream_protos.v1.speech_pb2 import TranscribeOptions
 
-# A window costs what it holds, so none needs to hold a long pause.
-FILE = Endpointing(30.0, LONG_PAUSE, 0.5)
-# Each provisional pass encodes the window again: two cores take about 0.7 s for the longest.
+# A window costs what it holds, so none needs to hold a long pause. Near 30 s the model often adds a
+# word at the cut, and attention costs more for each second.
+FILE = Endpointing(20.0, LONG_PAUSE, 0.5)
+# Without the VAD, a clip that the model can take reaches it whole.
+WHOLE_FILE = replace(FILE, longest=30.0)
+# Short, because each provisional pass encodes the window again.
 LIVE = Endpointing(10.0, 0.8, 0.2)
 
 # Twice what fast speech takes. A loop ends there, and is caught by its compression ratio.
 _TOKENS_PER_SECOND = 16
 # A second of silence becomes "Thank you." Longer silence gives no text.
 _INVENTED_TOKENS = 8
+_SHORTEST_HALVED = 8.0  # seconds
 _LONGEST_SEGMENT = 10.0  # seconds
-# Not after an initial or a title, such as "J." or "Mr.".
-_SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bMrs)[.?!…]\W*$")
+# Not after an initial or a title, such as "J.", "i." or "Mr.".
+_SENTENCE_END = re.compile(r"(?<!\b[A-Za-z])(?<!\b[A-Z][a-z])(?<!\bMrs)[.?!…]\W*$")
 _CLAUSE_END = re.compile(r"\W$")
 
 
@@ -55,7 +60,7 @@ class CanaryAdapter(SpeechAdapter):
             raise invalid(f"this model can make at most {self._free} new tokens in a window")
 
     def endpointing(self, *, live: bool) -> Endpointing:
-        return LIVE if live else FILE
+        return LIVE if live else FILE if self.options.vad else WHOLE_FILE
 
     def language_prompt(self) -> list[int]:
         return list(self._spec.start_tokens)
@@ -72,6 +77,10 @@ class CanaryAdapter(SpeechAdapter):
 
     def may_be_silent(self, decoded: DecodingResult) -> bool:
         return decoded.unsure or len(decoded.tokens) <= _INVENTED_TOKENS
+
+    def retries_in_halves(self, window: Window) -> bool:
+        # Now and then the encoder loses a whole long window, and no temperature brings it back.
+        return window.seconds > _SHORTEST_HALVED
 
     async def make_segments(
         self,

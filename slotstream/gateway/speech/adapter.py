@@ -105,9 +105,13 @@ class SpeechAdapter(ABC):
         """True if the text is to be dropped, unless it is likely and the VAD finds speech."""
         return decoded.no_speech
 
+    def retries_in_halves(self, window: Window) -> bool:
+        """True if bad text is better mended by cutting its window in two than by sampling."""
+        return False
+
     def text_only(self, tokens: Sequence[int], logprobs: Sequence[float]) -> ScoredTokens:
-        text = self.options.spec.text_token_ids
-        kept = [index for index, token in enumerate(tokens) if token in text]
+        text, control = self.options.spec.text_token_ids, self.options.spec.control_token_ids
+        kept = [i for i, token in enumerate(tokens) if token in text and token not in control]
         return [tokens[index] for index in kept], [logprobs[index] for index in kept]
 
     async def decode(

@@ -22,6 +22,8 @@ _QUEUED_WINDOWS = 2
 _MAX_CONTEXT_TEMPERATURE = 0.5
 _FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
+_Halves = tuple[Window, Window]  # to transcribe in place of a window whose text was bad
+
 
 @dataclass
 class Channel:
@@ -48,33 +50,37 @@ class Transcriber:
     async def transcribe(
         self, window: Window, draft: TranscriptDraft, send: Callable[[WindowResult], None]
     ) -> None:
-        """Sends one result, and more if decoding stops before the speech does."""
-        rest: Window | None = window
+        """Sends one result, and more if the window is halved or decoding stops before its end."""
+        pending = [window]  # the next is last
         prefix_tokens: list[int] = []
-        while rest is not None:
-            attempt = functools.partial(self._attempt, rest, prefix_tokens, draft)
+        while pending:
+            attempt = functools.partial(self._attempt, pending.pop(), prefix_tokens, draft)
             result = await self._request.retrying(attempt)
+            if isinstance(result, tuple):
+                pending += [await measured(half) for half in reversed(result)]
+                continue
             tokens = [token for segment in result.segments for token in segment.tokens]
             draft.show(tokens, [score for segment in result.segments for score in segment.logprobs])
             draft.forget()
             self._update_context(result, tokens)
             send(result)
-            rest, prefix_tokens = result.rest, tokens if result.interrupted else []
+            pending += [result.rest] if result.rest else []
+            prefix_tokens = tokens if result.interrupted else []
 
     async def _attempt(
         self, window: Window, prefix_tokens: list[int], draft: TranscriptDraft
-    ) -> WindowResult:
+    ) -> WindowResult | _Halves:
         draft.retract("revised")
         result = await self._run(window, prefix_tokens, draft, full=False)
         result = result or await self._run(window, prefix_tokens, draft, full=True)
         assert result is not None
-        if result.segments:
+        if isinstance(result, tuple) or result.segments:
             return result
         return replace(result, window=await measured(result.window))  # to warn of missed speech
 
     async def _run(
         self, window: Window, prefix_tokens: list[int], draft: TranscriptDraft, *, full: bool
-    ) -> WindowResult | None:
+    ) -> WindowResult | _Halves | None:
         """Returns None if the text is bad, and the cached tail may be to blame."""
         adapter, options, channel = self._adapter, self._options, self.channels[window.channel]
         async with self._encoded(window, full=full) as lease:
@@ -99,6 +105,9 @@ class Transcriber:
             if falls_back:
                 if not full:
                     self._request.count_fallback()
+                if adapter.retries_in_halves(window):
+                    draft.retract("fallback")
+                    return window.halves()
                 decoded = await self._fall_back(lease, decoded, params, draft)
             return await adapter.make_segments(lease, window, language, decoded, prefix_tokens)
 

@@ -52,6 +52,14 @@ class Window:
         speech = tuple(Span(max(0.0, span.start - shift), span.end - shift) for span in later)
         return Window(self.samples[skip:], self.offset + skip, self.channel, speech)
 
+    def halves(self) -> tuple["Window", "Window"]:
+        """Cuts where the middle third is quietest. Their speech is yet to be measured."""
+        third = len(self.samples) // FRAME // 3
+        quietest = int(_loudness(self.samples, 3 * third)[third : 2 * third].argmin())
+        cut = (third + quietest) * FRAME
+        first = Window(self.samples[:cut], self.offset, self.channel)
+        return first, Window(self.samples[cut:], self.offset + cut, self.channel)
+
 
 async def measured(window: Window) -> Window:
     """Returns the window with its speech spans, running the VAD if that has not been done."""
@@ -144,12 +152,9 @@ class Segmenter:
 
     def _best_cut(self, limit: int) -> int:
         """The clearest pause in the last third of the window, a late one if several will do."""
-        frames = self._samples[: limit * FRAME].reshape(limit, FRAME)
-        loudness = frames.std(axis=1)
-        # The VAD passes over the short gaps between words; loudness shows them.
-        loudness = np.minimum(1.0, loudness / (np.percentile(loudness, 75) + 1e-9))
         unused = np.arange(limit, 0, -1) * FRAME_SECONDS
-        cost = _smooth(self._probabilities[:limit], 7) + _smooth(loudness, 5)
+        # The VAD passes over the short gaps between words; loudness shows them.
+        cost = _smooth(self._probabilities[:limit], 7) + _loudness(self._samples, limit)
         earliest = limit * 2 // 3
         return earliest + int((cost + unused * _COST_PER_SECOND)[earliest:].argmin())
 
@@ -170,6 +175,12 @@ class Segmenter:
 
 def _frames(seconds: float) -> int:
     return round(seconds / FRAME_SECONDS)
+
+
+def _loudness(samples: Samples, frames: int) -> Samples:
+    """Returns from 0 to 1 for each of the first frames, where 1 is the level of speech."""
+    level = samples[: frames * FRAME].reshape(frames, FRAME).std(axis=1)
+    return _smooth(np.minimum(1.0, level / (np.percentile(level, 75) + 1e-9)), 5)
 
 
 def _smooth(values: Samples, width: int) -> Samples:

@@ -9,12 +9,14 @@ import pytest
 
 from benchmarks import random_models
 from model_runtime.checkpoint import open_checkpoint
-from slotstream import Client, SlotstreamError
-from slotstream.gateway.families.canary import split_at_punctuation
+from slotstream import Client, Retract, Segment, SlotstreamError
+from slotstream.gateway.families.canary import CanaryAdapter, split_at_punctuation
+from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.speech.segments import TimedWord, TokenSegment
 from slotstream.settings import ModelEntry
+from slotstream_protos.internal.decoder_pb2 import SamplingParams
 from tests.support import media
-from tests.support.speech import A, B, final_text, plain, wav
+from tests.support.speech import A, B, final_text, of_type, plain, wav
 from tests.support.stack import Stack
 
 # A random model's text is a guess, and it never ends by itself.
@@ -122,6 +124,41 @@ def test_a_loop_is_bounded_by_the_length_of_its_window_and_reported(toy):
     assert sum(len(segment.tokens) for segment in transcript.segments) <= 64
     assert transcript.finish_reason == "length"
     assert transcript.warnings
+
+
+def test_digits_are_text_although_they_lie_among_the_control_tokens(toy, monkeypatch):
+    tokenizer = open_checkpoint(toy.source).tokenizer
+    decode = ReplicaLease.decode
+
+    def once_each(lease, prompt, _, **keywords):
+        allowed = map(tokenizer.token_to_id, ("7", "<|nopnc|>", "<|uk|>"))
+        params = SamplingParams(max_new_tokens=3, no_repeat_ngram_size=1, allowed_tokens=allowed)
+        return decode(lease, prompt, params, **keywords)
+
+    monkeypatch.setattr(ReplicaLease, "decode", once_each)
+    assert toy.client.transcribe(wav(media.clip_a()), language="en", **BRIEF).text == "7"
+
+
+def test_a_long_window_with_bad_text_is_transcribed_in_halves_cut_at_its_pause(toy, monkeypatch):
+    usual = CanaryAdapter.sampling_params
+
+    def looping_if_long(adapter, window, prompt):
+        params = usual(adapter, window, prompt)
+        if window.seconds > 8:
+            params.allowed_tokens.append(101)
+            params.max_new_tokens = 40
+        return params
+
+    monkeypatch.setattr(CanaryAdapter, "sampling_params", looping_if_long)
+    audio = wav(media.clip_b(), media.silence(0.5), media.clip_b())
+    options = BRIEF | {"language": "en", "fallback": True}
+    events = list(toy.client.transcribe_stream(audio, **options))
+    segments = of_type(events, Segment)
+    assert final_text(events) == "".join(segment.text for segment in segments)
+    assert of_type(events, Retract)[0].reason == "fallback"
+    first, second = sorted({segment.seek / 100 for segment in segments})
+    assert (first, second) == (0, pytest.approx(len(media.clip_b()) / media.RATE + 0.25, abs=0.6))
+    assert all(segment.compression_ratio < 2.4 for segment in segments)
 
 
 def split(text, seconds=0.4, pause_after=None):
