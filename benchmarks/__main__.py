@@ -15,6 +15,8 @@ from benchmarks.machine import Machine
 from benchmarks.results import AVX2_FILE, DEFAULT_FILE, Findings, Record, save_record
 from benchmarks.sections import (
     accuracy,
+    canary,
+    canary_text,
     captions,
     gateway,
     hour,
@@ -35,8 +37,8 @@ from benchmarks.tables import markdown, runs_table, targets_table
 SECTIONS = {
     module.__name__.rpartition(".")[2]: module
     for module in (
-        *(short, library, long, turbo, captions, reuse, step, live, hour, memory, start),
-        *(gateway, accuracy, soak, tail),
+        *(short, library, long, turbo, canary, captions, reuse, step, live, hour, memory, start),
+        *(gateway, accuracy, canary_text, soak, tail),
     )
 }
 
@@ -81,7 +83,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="sections:\n" + "\n".join(f"  {n:10}{each.__doc__}" for n, each in SECTIONS.items()),
+        epilog="sections:\n" + "\n".join(f"  {n:13}{each.__doc__}" for n, each in SECTIONS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

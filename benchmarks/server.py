@@ -113,6 +113,12 @@ class Server:
         events = self.client.transcribe_stream(sample.path, language=sample.language, seed=0)
         return await read_reply(events)
 
+    async def word_starts(self, sample: Sample) -> list[tuple[str, float]]:
+        transcript = await self.client.transcribe(
+            sample.path, language=sample.language, word_timestamps=True, seed=0
+        )
+        return [(word.word, word.start) for word in transcript.words]
+
     async def caption(self, sample: Sample, prompt: str | None = None) -> Reply:
         return await read_reply(
             self.client.caption_stream(

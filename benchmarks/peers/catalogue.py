@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.peers import install
-from benchmarks.task import BLIP, STREAMS
+from benchmarks.task import BLIP, CANARY, STREAMS
 from model_runtime.checkpoint import open_checkpoint
 
 CORES = len(os.sched_getaffinity(0))
@@ -75,4 +75,10 @@ TRANSFORMERS = Peer(
     lambda: (Path(sys.executable), open_checkpoint(BLIP).folder.path),
     # Its best on two cores, of one or two workers, with and without compiling.
     (Layout(_WORKERS[-1], batched=True, compiled=True),),
+)
+TRANSFORMERS_CANARY = Peer(
+    "transformers",
+    "with_transformers_canary",
+    lambda: (Path(sys.executable), open_checkpoint(CANARY).folder.path),
+    _PLAIN + _BATCHED,
 )

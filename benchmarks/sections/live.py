@@ -23,22 +23,22 @@ _FIRST_COUNT = 4
 
 
 @dataclass(frozen=True)
-class _Speech:
+class Speech:
     samples: Samples
     language: str
     words: Sequence[Word]
 
-    def excerpt(self, start: float, end: float) -> "_Speech":
+    def excerpt(self, start: float, end: float) -> "Speech":
         words = [
             replace(word, start=word.start - start, end=word.end - start)
             for word in self.words
             if start <= word.start and word.end <= end
         ]
-        return _Speech(cut(self.samples, start, end), self.language, words)
+        return Speech(cut(self.samples, start, end), self.language, words)
 
 
 @dataclass(frozen=True)
-class _Heard:
+class Heard:
     text: str
     lags: list[float]
 
@@ -52,8 +52,8 @@ async def measure(machine: Machine, data: Data) -> Findings:
                 each.path, language=each.language, word_timestamps=True, seed=0
             )
             file_texts.append(transcript.text)
-            speeches.append(_Speech(read_audio(each.path), each.language, transcript.words))
-        heard = await _speak_at_once(server, speeches)
+            speeches.append(Speech(read_audio(each.path), each.language, transcript.words))
+        heard = await speak_at_once(server, speeches)
         lag_by_count = await _try_counts(server, max(speeches, key=lambda s: len(s.samples)))
 
     live_errors = word_error_rate(recordings, [each.text for each in heard])
@@ -81,7 +81,7 @@ async def measure(machine: Machine, data: Data) -> Findings:
     )
 
 
-async def _try_counts(server: Server, speech: _Speech) -> dict[int, float]:
+async def _try_counts(server: Server, speech: Speech) -> dict[int, float]:
     """The p95 lag by number of streams: doubles the number until it is too many, then bisects."""
     spare = max(0, len(speech.samples) / RATE - _EXCERPT_SECONDS)
     lag_by_count: dict[int, float] = {}
@@ -89,7 +89,7 @@ async def _try_counts(server: Server, speech: _Speech) -> dict[int, float]:
     while count > fits:
         starts = [spare * index / count for index in range(count)]
         excerpts = [speech.excerpt(start, start + _EXCERPT_SECONDS) for start in starts]
-        heard = await _speak_at_once(server, excerpts)
+        heard = await speak_at_once(server, excerpts)
         lag_by_count[count] = percentile([lag for each in heard for lag in each.lags], 95)
         if lag_by_count[count] < _MAX_LAG:
             fits = count
@@ -99,8 +99,8 @@ async def _try_counts(server: Server, speech: _Speech) -> dict[int, float]:
     return lag_by_count
 
 
-async def _speak_at_once(server: Server, speeches: Sequence[_Speech]) -> list[_Heard]:
-    async def speak(index: int, speech: _Speech) -> list[TimedEvent]:
+async def speak_at_once(server: Server, speeches: Sequence[Speech]) -> list[Heard]:
+    async def speak(index: int, speech: Speech) -> list[TimedEvent]:
         await asyncio.sleep(index / len(speeches))  # Speakers are not in step.
         began = time.monotonic()
         chunks = _paced(speech.samples, began)
@@ -109,7 +109,7 @@ async def _speak_at_once(server: Server, speeches: Sequence[_Speech]) -> list[_H
 
     streams = await asyncio.gather(*(speak(*each) for each in enumerate(speeches)))
     return [
-        _Heard(
+        Heard(
             "".join(event.text for _, event in events if isinstance(event, Segment)),
             word_lags(speech.words, events),
         )

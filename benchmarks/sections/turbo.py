@@ -3,10 +3,11 @@
 from benchmarks.data import Data, spread
 from benchmarks.machine import Machine
 from benchmarks.peers.catalogue import CORES, faster_whisper, openvino_genai
-from benchmarks.results import Findings
+from benchmarks.results import Findings, Run
 from benchmarks.server import Setup
 from benchmarks.task import STREAMS, TURBO
 from benchmarks.workload import (
+    Trial,
     Workload,
     measure_peer,
     measure_server,
@@ -37,18 +38,7 @@ async def measure(machine: Machine, data: Data) -> Findings:
     async with machine.serving(Setup((TURBO,))) as server:
         ours_short, ours_long = [await measure_server(each, server) for each in (short, long)]
     async with machine.idle("peers"):
-        # The encoder is nearly all of a window here, and batching does not make it faster.
-        trials = [
-            await try_layouts(short, peer.unbatched(), min(CORES, STREAMS), warm=False)
-            for peer in PEERS
-        ]
-        best = [each[0] for each in trials]
-        least = _CONTENDING * max(trial.throughput for trial in best)
-        peers_short = [
-            await measure_peer(short, trial.peer, trial.layout)
-            for trial in best
-            if trial.throughput >= least
-        ]
+        peers_short, trials = await race_peers(short)
         peers_long = [await measure_peer(long, peer) for peer in PEERS]
     return Findings(
         runs=[ours_short, *peers_short, ours_long, *peers_long],
@@ -58,3 +48,20 @@ async def measure(machine: Machine, data: Data) -> Findings:
             speed_target(ours_long, peers_long, with_vnni=1.5, avx2_only=2),
         ],
     )
+
+
+async def race_peers(short: Workload) -> tuple[list[Run], list[list[Trial]]]:
+    """Measures each peer that may be the fastest, in its best layout."""
+    # The encoder is nearly all of a window here, and batching does not make it faster.
+    trials = [
+        await try_layouts(short, peer.unbatched(), min(CORES, STREAMS), warm=False)
+        for peer in PEERS
+    ]
+    best = [each[0] for each in trials]
+    least = _CONTENDING * max(trial.throughput for trial in best)
+    runs = [
+        await measure_peer(short, trial.peer, trial.layout)
+        for trial in best
+        if trial.throughput >= least
+    ]
+    return runs, trials
