@@ -100,13 +100,12 @@ class CrossProjection:
         for i, project in enumerate(self.layers):
             projected = project(rows).view(windows, positions, 2, cross_kv.shape[3], -1)
             if cross_kv.dtype == torch.int8:  # The backend quantises as it stores.
-                where = slots.repeat_interleave(positions), torch.arange(positions).repeat(windows)
                 keys, values = projected.flatten(0, 1).unbind(1)
+                where = slots.repeat_interleave(positions), torch.arange(positions).repeat(windows)
                 self.backend.store(keys, values, cross_kv, i, *where)
             else:
-                copy_to_slots(
-                    cross_kv[i, ..., :positions, :], slots, projected.permute(2, 0, 3, 1, 4)
-                )
+                entries = projected.permute(2, 0, 3, 1, 4)
+                copy_to_slots(cross_kv[i, ..., :positions, :], slots, entries)
 
 
 def copy_to_slots(part: Tensor, slots: Tensor, entries: Tensor) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 import slotstream
 from slotstream.cli import app
-from slotstream.gateway.http import captions
+from slotstream.gateway.http import openai
 from slotstream.settings import Settings
 from tests.support import surface
 
@@ -67,7 +67,7 @@ def test_a_planted_break_is_noticed(fault, lost, monkeypatch):
 
 def test_a_route_that_stops_reading_a_field_is_noticed(speech_server, monkeypatch):
     options = type("Options", (), {"__annotations__": {"prompt": str}})
-    monkeypatch.setattr(captions, "CaptionOptions", options)
+    monkeypatch.setattr(openai, "CaptionOptions", options)
     lost = RELEASED - set(surface.routes(speech_server))
     assert "route POST /v1/images/captions seed = None" in lost
     assert "route POST /v1/images/captions prompt = None" not in lost
