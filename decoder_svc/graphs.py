@@ -43,6 +43,11 @@ class CompiledStep:
     def __call__(self, state: StepState, inputs: Tensor) -> Tensor:
         if not self.compilations:
             torch._dynamo.maybe_mark_dynamic(inputs, 1)
+            # The number of slots follows the free memory, and must not spoil the cache on disk.
+            for kv in (state.kv_cache.cross_kv, state.kv_cache.self_kv):
+                torch._dynamo.maybe_mark_dynamic(kv, 2)
+            for by_slot in state.processors.by_slot():
+                torch._dynamo.maybe_mark_dynamic(by_slot, 0)
         return self._step(state, inputs)
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any], **_: object) -> Any:

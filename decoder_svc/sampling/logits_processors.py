@@ -43,6 +43,10 @@ class LogitsProcessorState:
             begin_suppressed=torch.tensor(begin_suppressed, device=device),
         )
 
+    def by_slot(self) -> tuple[Tensor, ...]:
+        """Returns the tensors whose first dimension is the self slots."""
+        return self.tokens, self.sampled, self.suppressed, self.phrases
+
     def set_suppressed(
         self, slot: int, allowed: Sequence[int], suppressed: Sequence[Sequence[int]]
     ) -> None:
