@@ -21,7 +21,8 @@ class Shapes:
     name: str
     make: Callable[[Path], Path]
     toy: Callable[[Path], Path]  # stands in for them on a CPU
-    slots: int  # of each kind. All five servers and their pools fit in 80 GB.
+    slots: int  # of each kind. All four servers and their pools fit in 80 GB.
+    cached_tail: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,6 @@ class Case:
     media: Path | None  # None: a recording that nearly fills a window
     tokens: int
     target: float | None = None  # requests a second, on an H100 or H200
-    cached_tail: bool = False
 
     def file(self, scratch: Path) -> Path:
         if self.media:
@@ -45,14 +45,16 @@ class Case:
         return replace(self, shapes=shapes, tokens=8, target=None)
 
 
-_TURBO = Shapes("turbo", random_models.whisper_turbo, random_models.whisper_toy, 192)
-_LARGE = Shapes("large-v3", random_models.whisper_large, random_models.whisper_toy, 80)
-_CANARY = Shapes("canary", random_models.canary_large, random_models.canary_toy, 128)
-_BLIP = Shapes("blip", random_models.blip_large, random_models.blip_toy, 128)
+_TURBO = Shapes(
+    "turbo", random_models.whisper_turbo, random_models.whisper_toy, 192, cached_tail=True
+)
+_LARGE = Shapes("large-v3", random_models.whisper_large, random_models.whisper_toy, 112)
+_CANARY = Shapes("canary", random_models.canary_large, random_models.canary_toy, 96)
+_BLIP = Shapes("blip", random_models.blip_large, random_models.blip_toy, 96)
 
 CASES = (
-    Case("turbo, a clip", _TURBO, CLIP, 32, target=200, cached_tail=True),
-    Case("turbo, a clip, no cached tail", _TURBO, CLIP, 32),
+    Case("turbo, a clip", _TURBO, CLIP, 32, target=200),
+    Case("turbo, a window", _TURBO, None, 32),
     Case("large-v3, a window", _LARGE, None, 96, target=68),
     Case("Canary, a clip", _CANARY, CLIP, 32),
     Case("BLIP, a photograph", _BLIP, PHOTO, 32),

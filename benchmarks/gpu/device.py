@@ -17,6 +17,8 @@ from benchmarks.rig import Rig
 from benchmarks.step_timing import median_seconds, read_bandwidth, step_bytes, stepper
 from model_runtime.checkpoint import open_checkpoint
 
+ROWS = (1, 8, 32)
+
 
 @dataclass(frozen=True)
 class StepTime:
@@ -27,11 +29,11 @@ class StepTime:
 
 
 @functools.cache
-def _rig(folder: Path, device: str, slots: int) -> Rig:
-    # With the server's number of slots, so that the server finds its step compiled.
+def _rig(folder: Path, device: str) -> Rig:
+    """Its compiled step goes to the cache on disk, where the server finds it."""
     cuda = device == "cuda"
     precision = "float16" if cuda else "float32"
-    sizes = {"slots": slots, "self_slots": slots}
+    sizes = {"slots": ROWS[-1], "self_slots": ROWS[-1]}
     rig = Rig(folder, **sizes, device=device, precision=precision, compile=cuda)
     if rig.runner.warnings:
         raise RuntimeError(f"the step is on a slow path: {rig.runner.warnings[0]}")
@@ -40,22 +42,24 @@ def _rig(folder: Path, device: str, slots: int) -> Rig:
     return rig
 
 
-def prepare_steps(folder: Path, device: str, slots: int) -> None:
-    _rig(folder, device, slots)
+def prepare_steps(folder: Path, device: str) -> None:
+    torch.cuda.empty_cache()  # of the weights' making
+    _rig(folder, device)
 
 
-def time_steps(folder: Path, device: str, slots: int) -> list[StepTime]:
-    rig = _rig(folder, device, slots)
+def time_steps(folder: Path, device: str) -> list[StepTime]:
+    rig = _rig(folder, device)
     bandwidth = read_bandwidth(rig.runtime)
     return [
         StepTime(
             rows,
-            median_seconds([stepper(rig.runner, rows)], repeats=100)[0],
+            median_seconds([stepper(rig.runner, rows)], repeats=100 if rig.runtime.is_cuda else 1)[
+                0
+            ],
             step_bytes(rig, rows) / bandwidth,
             bandwidth,
         )
-        for rows in (1, 8, 32, 64)
-        if rows <= slots
+        for rows in ROWS
     ]
 
 

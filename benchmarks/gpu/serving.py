@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.gpu.cases import PHOTO, Case
+from benchmarks.gpu.cases import CLIP, PHOTO, Case, Shapes
 from benchmarks.peers.catalogue import CORES
 from benchmarks.server import Server, Setup
 from slotstream import Client
@@ -25,16 +25,16 @@ class Served:
     rows_per_step: float
 
 
-def server_for(case: Case, folder: Path, device: str, log: Path) -> Server:
+def server_for(shapes: Shapes, folder: Path, device: str, log: Path) -> Server:
     setup = Setup(
         (str(folder),),
         device=device,
         executor="thread",
         gateways=GATEWAYS,
         compile=device == "cuda",
-        cached_tail=case.cached_tail,
-        slots=case.shapes.slots,
-        self_slots=case.shapes.slots,
+        cached_tail=shapes.cached_tail,
+        slots=shapes.slots,
+        self_slots=shapes.slots,
     )
     return Server(setup, log)
 
@@ -63,7 +63,7 @@ async def load(server: Server, case: Case, file: Path, seconds: float) -> Served
     windows = after.encoder.windows - before.encoder.windows
     tail_windows = after.encoder.tail_windows - before.encoder.tail_windows
     rows = after.decoder.rows - before.decoder.rows
-    expected = len(ends), len(ends) * case.cached_tail
+    expected = len(ends), len(ends) * (case.shapes.cached_tail and file == CLIP)
     if (windows, tail_windows) != expected or rows < case.tokens * len(ends):
         work = f"{windows} windows, {tail_windows} with the cached tail, and {rows} rows"
         raise RuntimeError(f"{len(ends)} requests of {case.tokens} tokens took {work}")

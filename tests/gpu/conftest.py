@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -9,6 +11,13 @@ def cuda():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     torch.backends.cudnn.allow_tf32 = False  # For the convolutions of transformers' float32.
+
+
+@pytest.fixture(autouse=True)
+def shares_the_card():
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 # With several processes, each model's tests stay together and so share its weights.
