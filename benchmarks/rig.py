@@ -45,6 +45,7 @@ class Rig:
         self.encoder_runner = EncoderRunner(self.encoder, self.kv_cache, self.runtime)
         self.model = load_decoder(self.checkpoint, self.runtime)
         self.use(start_runner(self.model, self.kv_cache, self.runtime, self.config.compile))
+        self.runner.wait_for_compiler()
 
     def use(self, runner: ModelRunner) -> None:
         self.reports: list[EngineOutput] = []

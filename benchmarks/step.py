@@ -29,7 +29,9 @@ def _runner_with_pool(rig: Rig, slots: int) -> ModelRunner:
     layout = KVCacheLayout.of(rig.spec, rig.runtime, slots, slots)
     kv_cache = KVCache.allocate(layout, rig.runtime.device)
     _fill_windows(kv_cache)
-    return start_runner(rig.model, kv_cache, rig.runtime, compile=True)
+    runner = start_runner(rig.model, kv_cache, rig.runtime, compile=True)
+    runner.wait_for_compiler()
+    return runner
 
 
 def _seconds_per_token(rig: Rig, prompt_length: int) -> float:

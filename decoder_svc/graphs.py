@@ -16,7 +16,7 @@ from model_runtime.kernels.native import cache_folder
 
 Step = Callable[[StepState, Tensor], Tensor]
 
-_INDUCTOR = {
+INDUCTOR_OPTIONS = {
     # More would mean a pool of processes, which stays and holds memory.
     "compile_threads": 1,
     # Checks in Python, around each of a step's many small kernels.
@@ -54,7 +54,7 @@ class CompiledStep:
         from torch._inductor.compile_fx import compile_fx  # Seconds to import.
 
         self.compilations += 1
-        return compile_fx(graph, inputs, config_patches=_INDUCTOR)
+        return compile_fx(graph, inputs, config_patches=INDUCTOR_OPTIONS)
 
 
 def _keep_input_guards(guards: list[Any]) -> list[bool]:

@@ -38,8 +38,11 @@ async def start(config: ReplicaConfig, host: str, token: str, cache_address: str
         # After this the scratch slot, which the self-tests read, no longer changes.
         await writer.expect_mark("encoder")
         runner = await on_thread(
-            lambda: start_runner(model, writer.kv_cache, runtime, config.compile)
+            lambda: start_runner(
+                model, writer.kv_cache, runtime, config.compile, config.compile_cached_only
+            )
         )
+        stack.push_async_callback(asyncio.to_thread, runner.close)
         core = DecoderService(runner, writer)
         on_thread(core.engine.run).add_done_callback(core.engine_ended)
         stack.callback(core.engine.stop)

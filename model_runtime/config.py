@@ -165,8 +165,10 @@ class ReplicaConfig:
     max_slots: int | None = None
     # Its part of the device's free memory. None: all of it.
     memory_bytes: int | None = None
-    # False: the step runs uncompiled, which starts sooner.
+    # False: the step runs uncompiled. On a CPU, compiling starts a child process.
     compile: bool = True
+    # True: no compiler is started, and a CPU's step is compiled only if the cache has it.
+    compile_cached_only: bool = False
     # None: on where `precision` is "auto" on a CPU and these very weights are known to bear it.
     cached_tail: bool | None = None
     # For tensor work, in the encoder and in the decoder. None: every core that we may use.

@@ -130,7 +130,10 @@ class Settings(BaseSettings):
     )
     replicas: PositiveInt = Field(1, description="Replicas of each model.")
     compile: bool = Field(
-        True, description="Compile the decoder's step: slower start, faster text."
+        True, description="Compile the decoder's step, for faster text; on a CPU, while serving."
+    )
+    compile_cached_only: bool = Field(
+        False, description="Use a step that an earlier start compiled, but never compile one."
     )
     cached_tail: Annotated[bool | None, BeforeValidator(_auto)] = Field(
         None, description="Skip encoding a short clip's padding. Default: where accuracy holds."
@@ -237,6 +240,7 @@ class Settings(BaseSettings):
             slots=model.slots or self.slots,
             self_slots=model.self_slots or self.self_slots,
             compile=self.compile,
+            compile_cached_only=self.compile_cached_only,
             cached_tail=self.cached_tail,
             threads=self.threads,
             work_seconds=6 * self.hang_seconds,

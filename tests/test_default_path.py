@@ -33,6 +33,7 @@ def test_serve_without_tuning_flags_is_right_compiled_and_silent(tmp_path):
             def settled():
                 return all(each.mode == "compiled" or each.warnings for each in decoders())
 
+            early = client.transcribe(SPEECH)  # On a first start, the step is still compiling.
             eventually(settled, START_SECONDS)
             transcript, caption = client.transcribe(SPEECH), client.caption(PHOTO)
             stats = client.stats()
@@ -43,8 +44,11 @@ def test_serve_without_tuning_flags_is_right_compiled_and_silent(tmp_path):
 
     assert [(r.decoder.mode, r.decoder.warnings) for r in stats.replicas] == [("compiled", [])] * 2
     assert [replica.decoder.recompilations for replica in stats.replicas] == [0, 0]
-    assert (transcript.text, transcript.warnings) == (TEXT, [])
+    # The comma before "because" is a near tie, which each backend's rounding settles its own way.
+    assert transcript.text in (TEXT, TEXT.replace("mind,", "mind"))
+    assert (early.text, early.warnings, transcript.warnings) == (transcript.text, [], [])
     assert {"cup", "coffee", "saucer"} <= set(caption.text.split()), caption.text
     assert caption.warnings == []
+    assert log.read_text().count("now runs compiled") == 2
     lines = log.read_text().splitlines()
     assert [x for x in lines if not (READY.match(x) or re.match(r"\S+ \S+ INFO ", x))] == []

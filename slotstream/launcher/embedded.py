@@ -20,8 +20,6 @@ from slotstream_protos.transport import IN_PROCESS
 
 # Cross slots on a CPU, unless set: half a server's, since the pool counts against its host.
 _CPU_SLOTS = 8
-# Compiling the step starts processes, so only an argument turns it on, and no variable.
-_DEFAULTS: dict[str, Any] = {"compile": False}
 # Whatever variables are set for a server on the same machine.
 _FIXED: dict[str, Any] = {
     "host": "127.0.0.1",
@@ -85,7 +83,9 @@ def default_model(kind: str, device: str) -> str:
 
 def _settle(models: Sequence[str], given: Mapping[str, Any]) -> Settings:
     chosen = {name: value for name, value in given.items() if value is not None}
-    settings = load_settings(**(_DEFAULTS | chosen | _FIXED), models=models)
+    # Compiling the step starts processes, so only an argument allows it, and no variable.
+    chosen["compile_cached_only"] = "compile" not in chosen
+    settings = load_settings(**(chosen | _FIXED), models=models)
     default = ModelEntry.model_validate(default_model("speech", settings.device))
     entries = settings.models or (default,)
     on_gpu = choose_runtime(settings.replica_config(entries[0])).is_cuda

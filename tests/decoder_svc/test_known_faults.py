@@ -40,7 +40,9 @@ def test_a_row_reads_its_cross_slot_only_as_far_as_its_own_length(toy, extra):
 
 
 def test_nothing_recompiles_after_warm_up(toy):
-    rig = Rig(toy.checkpoint.folder.path, compile=True)
+    """Through torch.compile, as on a GPU. What is compiled ahead of time cannot recompile."""
+    rig = Rig(toy.checkpoint.folder.path)
+    rig.runner.use_compiler()
     assert (rig.runner.mode, rig.runner.warnings) == ("compiled", [])
     for slot, media in enumerate(toy.windows):
         rig.encode(media, slot)
