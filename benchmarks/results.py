@@ -69,7 +69,8 @@ class Record(BaseModel):
     limit: int | None
 
 
-_RECORDS = TypeAdapter(dict[str, Record])
+Records = dict[str, Record]  # by section
+_RECORDS = TypeAdapter(Records)
 
 
 def target(name: str, measured: float, relation: Relation, bound: float, unit: str = "") -> Target:
@@ -90,7 +91,7 @@ def errors_above(ours: Run, other: Run, points: float) -> Target:
     return target(name, ours.accuracy - other.accuracy, "at most", points)
 
 
-def read_records(path: Path) -> dict[str, Record]:
+def read_records(path: Path) -> Records:
     return _RECORDS.validate_json(path.read_bytes())
 
 

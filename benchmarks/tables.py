@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from benchmarks.results import Record, Run, Table, Target, fastest_peer
+from benchmarks.results import Records, Run, Table, Target, fastest_peer
 
 
 def markdown(table: Table) -> str:
@@ -58,15 +58,12 @@ def targets_table(targets: Sequence[Target]) -> Table:
     return Table(title="Targets", columns=["What", "Measured", "Target", "Result"], rows=rows)
 
 
-def conditions_table(records: dict[str, Record]) -> Table:
-    """One row for all the sections that were measured together."""
-    groups: dict[tuple[str, ...], list[str]] = {}
+def conditions(records: Records, *flags: str) -> str:
+    """A sentence for all the sections that were measured together."""
+    groups: dict[str, list[str]] = {}
     for name, record in records.items():
-        groups.setdefault((record.hardware, record.date, record.commit), []).append(name)
-    rows = [
-        [f"`python -m benchmarks {' '.join(names)}`", *conditions]
-        for conditions, names in groups.items()
-    ]
-    return Table(
-        title="Measured with", columns=["Command", "Hardware", "Date", "Commit"], rows=rows
+        where = f"on {record.date}, at {record.commit}. {record.hardware}."
+        groups.setdefault(where, [*flags]).append(name)
+    return "\n".join(
+        f"*`python -m benchmarks {' '.join(words)}` {where}*" for where, words in groups.items()
     )
