@@ -7,13 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import random_models
-from benchmarks.audio import read_audio, write_wav
+from benchmarks.audio import RATE, read_audio, write_wav
 from benchmarks.peers.install import ROOT
 
 CLIP = ROOT / "samples/speech.flac"
 PHOTO = ROOT / "samples/photo.jpg"
-_CLIPS_IN_A_WINDOW = 3
+_WINDOW_SECONDS = 28
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Case:
         if self.media:
             return self.media
         if not (path := scratch / "window.wav").exists():
-            write_wav(path, [read_audio(CLIP)] * _CLIPS_IN_A_WINDOW)
+            write_wav(path, [np.resize(read_audio(CLIP), _WINDOW_SECONDS * RATE)])
         return path
 
     def for_a_cpu(self) -> "Case":
