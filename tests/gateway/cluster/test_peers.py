@@ -53,7 +53,7 @@ def test_any_gateway_lists_and_evicts_any_request(gateways, check_sound):
 def test_an_id_is_taken_in_the_whole_cluster_only_while_it_runs(gateways, reference_tokens):
     here, there = gateways
     upload = Upload(there, request_id="shared")
-    eventually(lambda: here.server.run(here.server.gateway._peers.is_running("shared")))
+    eventually(lambda: here.server.run(here.server.gateway._peers._is_running("shared")))
     with fails("ALREADY_EXISTS"):
         here.transcribe(request_id="shared")
     assert upload.finish(clip()) == reference_tokens
