@@ -152,11 +152,11 @@ class Subsampling:
     def _convolve(self, features: Tensor, padding: Tensor) -> Tensor:
         """Returns [windows, positions, channels * bins / SUBSAMPLING]."""
         heard = (~padding).to(features.dtype)[:, None, :, None]
-        x = F.conv2d(features[:, None], *self._first, stride=2, padding=1).relu_()
+        x = _conv2d(features[:, None], *self._first, stride=2).relu_()
         for depthwise, pointwise in self._separable:
             heard = heard[:, :, ::2]
-            x = F.conv2d(x.mul_(heard), *depthwise, stride=2, padding=1, groups=x.shape[1])
-            x = F.conv2d(x, *pointwise).relu_()
+            x = _conv2d(x.mul_(heard), *depthwise, stride=2)
+            x = _conv2d(x, *pointwise).relu_()
         return x.transpose(1, 2).flatten(2)
 
 
@@ -260,11 +260,25 @@ class ConvolutionModule:
         if padding is not None:
             x.masked_fill_(padding[:, None, :, None], 0)
         # As an image of one line with its channels last, it is convolved where it lies.
-        x = F.conv2d(
-            x.permute(0, 3, 1, 2), self._weight, self._bias, padding="same", groups=len(self._bias)
-        )
+        x = _conv2d(x.permute(0, 3, 1, 2), self._weight, self._bias)
         x = F.silu(x, inplace=True).permute(0, 2, 3, 1).reshape(rows.shape).contiguous()
         return self._down_proj(x, residual=rows)
+
+
+def _conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
+    """Pads by half a kernel. F.conv2d would let cuDNN round float32, the exact path, to TF32."""
+    padding, groups = [size // 2 for size in weight.shape[2:]], x.shape[1] // weight.shape[1]
+    return torch._convolution(
+        *(x, weight, bias, (stride, stride), padding),
+        dilation=(1, 1),
+        transposed=False,
+        output_padding=(0, 0),
+        groups=groups,
+        benchmark=False,
+        deterministic=False,
+        cudnn_enabled=True,
+        allow_tf32=False,
+    )
 
 
 def _embed_distances(spec: CanarySpec) -> Tensor:
