@@ -146,6 +146,8 @@ PROCESS_ENVIRONMENT = {
     # Activations are reused from the heap, instead of being mapped and faulted in for each layer.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    # A thread's own arena is made of 64 MB heaps, which are unmapped whatever that threshold is.
+    "MALLOC_ARENA_MAX": "1",
     # CUDA IPC cannot share expandable segments.
     "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False",
 }

@@ -90,8 +90,8 @@ def _build(isa: str, library: Path) -> None:
             unfinished.rename(library)
 
 
-def _linear_shape(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape[0], bias.shape[0])
+def _linear_shape(x: Tensor, packed: Tensor, outputs: int, *_: object) -> Tensor:
+    return x.new_empty(x.shape[0], outputs)
 
 
 def pack_tail(isa: str, keys: Tensor, values: Tensor) -> Tensor:
@@ -116,16 +116,14 @@ class NativeLinear:
     def __init__(self, isa: str, weight: Tensor, bias: Tensor) -> None:
         ops = load(isa)
         panel, group, _ = ops.layout()
-        inputs = weight.shape[1]
-        words = -(-inputs // group) + -(-inputs // _BLOCK) * _BLOCK // 4  # as in common/linear.h
-        shape = (-(-len(weight) // panel), words, 4 * panel)
-        self._packed = torch.zeros(shape, dtype=torch.int8)
-        self._scales = torch.zeros(shape[0] * panel)
+        self._outputs, inputs = weight.shape
+        # As `panel_words` there. One tensor holds it all, since each costs a step's calls time.
+        words = -(-inputs // group) + -(-inputs // _BLOCK) * _BLOCK // 4 + 2
+        self._packed = torch.zeros(-(-self._outputs // panel), words, 4 * panel, dtype=torch.int8)
         # In parts, so that a large float16 layer is never whole in float32.
-        parts = weight.split(32 * panel), self._packed.split(32), self._scales.split(32 * panel)
-        for part, packed, scales in zip(*parts, strict=True):
-            ops.pack.default(part.float().contiguous(), packed, scales)
-        self._bias = bias.to(torch.float32, copy=True)
+        parts = weight.split(32 * panel), bias.split(32 * panel), self._packed.split(32)
+        for weights, biases, packed in zip(*parts, strict=True):
+            ops.pack.default(weights.float().contiguous(), biases.float().contiguous(), packed)
         self._linear = ops.linear.default
 
     def __call__(
@@ -137,7 +135,7 @@ class NativeLinear:
         residual: Tensor | None = None,
     ) -> Tensor:
         after = _ACTIVATIONS[activation], residual
-        y: Tensor = self._linear(x, self._packed, self._scales, self._bias, *_norm(norm), *after)
+        y: Tensor = self._linear(x, self._packed, self._outputs, *_norm(norm), *after)
         return y
 
 

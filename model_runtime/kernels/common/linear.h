@@ -13,8 +13,10 @@ constexpr int kPanel = kPanelVectors * kLanes;  // outputs
 constexpr int kGroupBlocks = kShortSums ? 1 : 4;
 
 // The int32 that one output's weights take. Each group has the sum to start from, which cancels
-// the zero point, and then its blocks' steps. A panel has its outputs' words side by side.
+// the zero point, and then its blocks' steps.
 inline int64_t words_of(int64_t blocks) { return ceil_div(blocks, kGroupBlocks) + blocks * kSteps; }
+// A panel has its outputs' words side by side, and ends with their scales and their biases.
+inline int64_t panel_words(int64_t blocks) { return words_of(blocks) + 2; }
 
 enum class Activation : int64_t { none, gelu, relu, silu };
 
@@ -78,7 +80,7 @@ using Totals = Floats[kTileRows * kPanelVectors];
 struct Output {
   float* y;
   int64_t width;
-  const float *bias, *residual;
+  const float* residual;
   int64_t residual_stride;
   Activation activation;
 
@@ -90,18 +92,18 @@ struct Output {
     }
   }
 
-  // Adds the bias to totals * scales, and writes them after the activation and the residual.
-  INLINE void write(int64_t row, int rows, int64_t column, Totals& totals,
-                    const float* scales) const {
-    if (width - column >= kPanel) return write(row, rows, column, totals, scales, kPanel);
-    write(row, rows, column, totals, scales, width - column);
+  // Writes totals * scales + biases, after the activation and the residual.
+  INLINE void write(int64_t row, int rows, int64_t column, Totals& totals, const float* scales,
+                    const float* biases) const {
+    if (width - column >= kPanel) return write(row, rows, column, totals, scales, biases, kPanel);
+    write(row, rows, column, totals, scales, biases, width - column);
   }
 
  private:
   INLINE void write(int64_t row, int rows, int64_t column, Totals& totals, const float* scales,
-                    int count) const {
+                    const float* biases, int count) const {
     for (int v = 0, i = 0; i < count; ++v, i += kLanes) {
-      const Floats scale = load(scales + i), shift = load(bias + column + i, count - i);
+      const Floats scale = load(scales + i), shift = load(biases + i, count - i);
       for (int r = 0; r < rows; ++r)
         totals[r * kPanelVectors + v] = fma(totals[r * kPanelVectors + v], scale, shift);
     }
@@ -116,8 +118,8 @@ struct Output {
   }
 };
 
-// Quantises the weights of one output into its lane of a panel, and returns their scale.
-inline float pack_output(const float* weights, int64_t blocks, int32_t* lane) {
+// Quantises the weights of one output into its lane of a panel.
+inline void pack_output(const float* weights, int64_t blocks, float bias, int32_t* lane) {
   float scale = 1e-30f;
   for (int64_t b = 0; b < blocks; ++b)
     scale = std::max(scale, Spread().add(load_block(weights + b * kBlock)).scale(127, kWeightNorm));
@@ -134,7 +136,8 @@ inline float pack_output(const float* weights, int64_t blocks, int32_t* lane) {
     }
     *start = kShortSums ? (uint16_t)sums[0] | (uint32_t)sums[1] << 16 : sums[0] + sums[1];
   }
-  return scale;
+  std::memcpy(lane, &scale, 4);
+  std::memcpy(lane + kPanel, &bias, 4);
 }
 
 // Up to kTileRows rows of one group.
@@ -205,8 +208,7 @@ void tile(const Quantized* x, const Ints* weights, int64_t blocks, const Ahead& 
 
 struct Problem {
   Input in;
-  const Ints* weights;  // [panels, words_of(blocks), kPanelVectors]
-  const float* scales;  // [panels, kPanel]
+  const Ints* weights;  // [panels, panel_words(blocks), kPanelVectors]
   Output out;
 };
 
@@ -224,15 +226,16 @@ inline void chunk(const Problem& p, const Quantized* quantized, Range tiles, Ran
                                                      tile<4>, tile<5>, tile<6>};
   const Output out = p.out;
   const int64_t all = p.in.blocks(), groups = p.in.groups();
-  const Ints* weights = p.weights + panels.begin * words_of(all) * kPanelVectors;
+  const Ints* weights = p.weights + panels.begin * panel_words(all) * kPanelVectors;
   Totals partial[kChunkTiles];
   for (int64_t column = panels.begin * kPanel; column < panels.end * kPanel; column += kPanel)
     for (int64_t first = 0; first < all; first += kPassBlocks) {
       const int64_t blocks = std::min<int64_t>(kPassBlocks, all - first);
       const bool last = first + blocks == all;
-      const Ints* next = weights + words_of(blocks) * kPanelVectors;
+      const float* scales = (const float*)weights + words_of(blocks) * kPanel;  // if `last`
+      const Ints* next = weights + (last ? panel_words(blocks) : words_of(blocks)) * kPanelVectors;
       // The tiles of one pass share the fetching of the next.
-      const int64_t stream = ceil_div(words_of(blocks) * 4 * kPanel, 64 * kStreams);
+      const int64_t stream = ceil_div(panel_words(blocks) * 4 * kPanel, 64 * kStreams);
       const int64_t turns = ceil_div(blocks, Ahead::kTurnBlocks);
       const int64_t lines = ceil_div(stream, turns * tiles.size());
       Ahead ahead = {(const char*)next, 64 * stream, lines, out, column, {}};
@@ -244,7 +247,7 @@ inline void chunk(const Problem& p, const Quantized* quantized, Range tiles, Ran
         if (last) ahead.rows = {row, row + count};
         const Quantized* x = quantized + t * groups + first / kGroupBlocks;
         kernels[count - 1](x, weights, blocks, ahead, totals);
-        if (last) out.write(row, count, column, totals, p.scales + column);
+        if (last) out.write(row, count, column, totals, scales, scales + kPanel);
       }
       weights = next;
     }

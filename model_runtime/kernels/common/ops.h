@@ -15,34 +15,35 @@ inline linear::Input input_of(View x, View norm_weight, View norm_bias, double e
           norm_bias.optional({width}), (float)eps};
 }
 
-inline linear::Output output_of(int64_t rows, View bias, int64_t activation, View residual,
-                                View y) {
-  const int64_t width = bias.size[0];
-  return {y.floats({rows, width}),          width,              bias.floats({width}),
-          residual.optional({rows, width}), residual.stride[0], (linear::Activation)activation};
+inline linear::Output output_of(int64_t rows, int64_t activation, View residual, View y) {
+  const int64_t width = y.size[1];
+  return {y.floats({rows, width}), width, residual.optional({rows, width}), residual.stride[0],
+          (linear::Activation)activation};
 }
 
-// Lays out [outputs, inputs] as `linear` reads it. The results are zeros beforehand.
-inline void pack(View weight, View packed, View scales) {
+inline Ints* panels_of(View packed, int64_t outputs, int64_t blocks) {
+  using linear::kPanel;
+  const int64_t words = linear::panel_words(blocks);
+  return packed.as<Ints>(Dtype::int8, {ceil_div(outputs, kPanel), words, 4 * kPanel});
+}
+
+// Lays out a weight of [outputs, inputs] and its bias as `linear` reads them, over zeros.
+inline void pack(View weight, View bias, View packed) {
   using linear::kPanel;
   const auto in = input_of(weight, {}, {}, 0);
-  const int64_t panels = ceil_div(in.rows, kPanel), each = linear::words_of(in.blocks());
-  auto* words = packed.as<int32_t>(Dtype::int8, {panels, each, 4 * kPanel});
-  float* scale = scales.floats({panels * kPanel});
+  const float* biases = bias.floats({in.rows});
+  auto* words = (int32_t*)panels_of(packed, in.rows, in.blocks());
   for_each_row(in.rows, [&](int64_t r) {
-    int32_t* lane = words + r / kPanel * each * kPanel + r % kPanel;
-    scale[r] = linear::pack_output(in.read(r), in.blocks(), lane);
+    int32_t* lane = words + r / kPanel * linear::panel_words(in.blocks()) * kPanel + r % kPanel;
+    linear::pack_output(in.read(r), in.blocks(), biases[r], lane);
   });
 }
 
-inline void linear(View x, View packed, View scales, View bias, View norm_weight, View norm_bias,
-                   double eps, int64_t activation, View residual, View y) {
-  using linear::kPanel;
+inline void linear(View x, View packed, View norm_weight, View norm_bias, double eps,
+                   int64_t activation, View residual, View y) {
   const auto in = input_of(x, norm_weight, norm_bias, eps);
-  const auto out = output_of(in.rows, bias, activation, residual, y);
-  const int64_t panels = ceil_div(out.width, kPanel), each = linear::words_of(in.blocks());
-  linear::run({in, packed.as<Ints>(Dtype::int8, {panels, each, 4 * kPanel}),
-               scales.floats({panels * kPanel}), out});
+  const auto out = output_of(in.rows, activation, residual, y);
+  linear::run({in, panels_of(packed, out.width, in.blocks()), out});
 }
 
 // What comes before a library's product: the norm, and bytes around 128 with a scale for each row.
@@ -64,9 +65,9 @@ inline void quantize_rows(View x, View norm_weight, View norm_bias, double eps, 
 
 // What comes after it, in place.
 inline void finish_rows(View y, View scales, View bias, int64_t activation, View residual) {
-  const auto out = output_of(y.size[0], bias, activation, residual, y);
+  const auto out = output_of(y.size[0], activation, residual, y);
   require(y.stride[0] == out.width, "the products are not contiguous");
-  const float* scale = scales.floats({y.size[0]});
+  const float *scale = scales.floats({y.size[0]}), *biases = bias.floats({out.width});
   for_each_row(y.size[0], [&](int64_t r) {
     float repeated[linear::kPanel];
     std::fill_n(repeated, linear::kPanel, scale[r]);
@@ -74,7 +75,7 @@ inline void finish_rows(View y, View scales, View bias, int64_t activation, View
       linear::Totals totals = {};
       for (int64_t v = 0, i = column; v < kPanelVectors && i < out.width; ++v, i += kLanes)
         totals[v] = load(out.y + r * out.width + i, out.width - i);
-      out.write(r, 1, column, totals, repeated);
+      out.write(r, 1, column, totals, repeated, biases + column);
     }
   });
 }

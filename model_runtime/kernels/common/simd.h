@@ -99,7 +99,10 @@ class Spread {
 
  public:
   INLINE Spread& add(const Vectors<kBlock>& x) {
-    UNROLL for (Floats v : x) top_ = max(top_, abs(v)), squares_ = fma(v, v, squares_);
+    Floats top = abs(x[0]);  // Apart, so that the blocks' chains overlap.
+    UNROLL for (size_t v = 1; v < x.size(); ++v) top = max(top, abs(x[v]));
+    UNROLL for (Floats v : x) squares_ = fma(v, v, squares_);
+    top_ = max(top_, top);
     return *this;
   }
 

@@ -58,15 +58,15 @@ std::tuple<int64_t, int64_t, int64_t> layout() {
   return {linear::kPanel, linear::kGroupBlocks * kBlock, sizeof(window_attention::Block)};
 }
 
-void run_pack(Tensor weight, Tensor packed, Tensor scales) {
-  ops::pack(view(weight), view(packed), view(scales));
+void run_pack(Tensor weight, Tensor bias, Tensor packed) {
+  ops::pack(view(weight), view(bias), view(packed));
 }
 
-Tensor run_linear(Tensor x, Tensor packed, Tensor scales, Tensor bias, Optional norm_weight,
+Tensor run_linear(Tensor x, Tensor packed, int64_t outputs, Optional norm_weight,
                   Optional norm_bias, double eps, int64_t activation, Optional residual) {
-  Tensor y = empty({x.size(0), bias.size(0)});
-  ops::linear(view(x), view(packed), view(scales), view(bias), view(norm_weight), view(norm_bias),
-              eps, activation, view(residual), view(y));
+  Tensor y = empty({x.size(0), outputs});
+  ops::linear(view(x), view(packed), view(norm_weight), view(norm_bias), eps, activation,
+              view(residual), view(y));
   return y;
 }
 
@@ -113,8 +113,8 @@ Tensor run_attend(Tensor queries, Tensor cache, int64_t layer, Tensor slots, Ten
 
 DEFINE(LIBRARY, m) {
   m.def("layout() -> (int, int, int)");
-  m.def("pack(Tensor weight, Tensor(a!) packed, Tensor(b!) scales) -> ()");
-  m.def("linear(Tensor x, Tensor packed, Tensor scales, Tensor bias, Tensor? norm_weight, "
+  m.def("pack(Tensor weight, Tensor bias, Tensor(a!) packed) -> ()");
+  m.def("linear(Tensor x, Tensor packed, int outputs, Tensor? norm_weight, "
         "Tensor? norm_bias, float eps, int activation, Tensor? residual) -> Tensor");
   m.def("quantize_rows(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps) "
         "-> (Tensor, Tensor)");

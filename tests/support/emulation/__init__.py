@@ -70,8 +70,8 @@ class Operators:
         self._call("pack", *arguments)
 
     @_operator
-    def linear(self, x, packed, scales, bias, *rest):
-        return self._call("linear", x, packed, scales, bias, *rest, torch.empty(len(x), len(bias)))
+    def linear(self, x, packed, outputs, *rest):
+        return self._call("linear", x, packed, *rest, torch.empty(len(x), outputs))
 
     @_operator
     def quantize_rows(self, x, *norm):
