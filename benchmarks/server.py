@@ -33,6 +33,7 @@ class Setup:
     cached_tail: bool | None = None
     slots: int | None = None
     self_slots: int | None = None
+    hang_seconds: int | None = None
 
     def changes(self) -> dict[str, str]:
         settings = asdict(self) | {"models": None}

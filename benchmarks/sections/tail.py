@@ -11,12 +11,11 @@ from benchmarks.machine import Machine
 from benchmarks.results import Findings, Table, target
 from benchmarks.scoring import count_errors, difference_interval, error_rate, plain_words
 from benchmarks.server import Server, Setup, short_name
-from benchmarks.task import BASE, SMALL, STREAMS, TINY
+from benchmarks.task import BASE, SMALL, STREAMS, TURBO
 from slotstream import Transcript
 from slotstream.cli.load import Reply, percentile, run_load
 
-_MODELS = (TINY, BASE, SMALL)
-_ON_BY_DEFAULT = (BASE,)
+_MODELS = (SMALL, BASE, TURBO)  # The first one's word times cut out the single words.
 _ENGLISH, _OTHER, _ONE_WORD = "English", "Other languages", "One word"
 _NOISY, _QUIET = "White noise at 10 dB SNR", "Quiet, peak at -40 dB"
 _ALL_ENGLISH = "All English together"
@@ -43,13 +42,21 @@ _Outcomes = dict[tuple[str, str], _Outcome]  # by model and kind of audio
 
 async def measure(machine: Machine, data: Data) -> Findings:
     kinds = _kinds_of_audio(data)
-    async with machine.serving(Setup(_MODELS, compile=False, cached_tail=False)) as server:
-        full = await _transcribe_all(server, kinds)
-        kinds[_ONE_WORD] = _single_words(data, full[_MODELS[-1], _ENGLISH])
-        full |= await _transcribe_all(server, {_ONE_WORD: kinds[_ONE_WORD]})
-    async with machine.serving(Setup(_MODELS, compile=False, cached_tail=True)) as server:
-        tail = await _transcribe_all(server, kinds)
+    full: _Outcomes = {}
+    tail: _Outcomes = {}
+    for model in _MODELS:
+        for cached_tail, outcomes in ((False, full), (True, tail)):
+            # A slow window on a busy machine is not a hung one.
+            setup = Setup((model,), compile=False, cached_tail=cached_tail, hang_seconds=300)
+            async with machine.serving(setup) as server:
+                outcomes |= await _transcribe_all(server, kinds)
+                if _ONE_WORD not in kinds:
+                    kinds[_ONE_WORD] = _single_words(data, outcomes[model, _ENGLISH])
+                    outcomes |= await _transcribe_all(server, {_ONE_WORD: kinds[_ONE_WORD]})
+    return _findings(list(kinds), full, tail)
 
+
+def _findings(kinds: list[str], full: _Outcomes, tail: _Outcomes) -> Findings:
     error_rows, other_rows, targets = [], [], []
     for model in _MODELS:
         name = short_name(model)
@@ -59,9 +66,9 @@ async def measure(machine: Machine, data: Data) -> Findings:
         for kind in [*kinds, _ALL_ENGLISH]:
             difference, cells = _compare_errors(full[model, kind], tail[model, kind])
             error_rows.append([name, kind, *cells])
-        if model in _ON_BY_DEFAULT:
-            added = f"Cached tail on {name}, WER points added"
-            targets.append(target(added, difference, "at most", 0.5))
+        targets.append(
+            target(f"Cached tail on {name}, WER points added", difference, "at most", 0.5)
+        )
         languages = [_right_languages(each[model, _OTHER]) for each in (full, tail)]
         times = _compare_word_times(full[model, _ENGLISH], tail[model, _ENGLISH])
         other_rows.append([name, *languages, *times])
@@ -115,15 +122,17 @@ def _single_words(data: Data, english: _Outcome) -> list[Sample]:
             # Whisper's word times are a little early, and a word without its end is another word.
             samples = cut(read_audio(clip.path), word.start + 0.05, word.end + 0.2)
             words.append(data.make(f"word-{index}", [samples], word.word))
-    return spread(words, data.tail_clips // 2)
+    return words
 
 
 async def _transcribe_all(server: Server, kinds: dict[str, list[Sample]]) -> _Outcomes:
-    return {
-        (model, kind): await _transcribe(server, model, samples, word_times=kind == _ENGLISH)
-        for model in _MODELS
-        for kind, samples in kinds.items()
-    }
+    (model,) = server.setup.models
+    outcomes = {}
+    for kind, samples in kinds.items():
+        # Turbo's full windows are slow.
+        taken = samples[:: 2 if kind == _OTHER else 4] if model == TURBO else samples
+        outcomes[model, kind] = await _transcribe(server, model, taken, word_times=kind == _ENGLISH)
+    return outcomes
 
 
 async def _transcribe(

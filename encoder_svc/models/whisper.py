@@ -24,7 +24,7 @@ from encoder_svc.layers import (
     count_samples,
 )
 from encoder_svc.mel import mel_filters
-from model_runtime.config import ReplicaConfig
+from model_runtime.config import SAMPLE_RATE, ReplicaConfig
 from model_runtime.families.whisper import (
     HOP,
     SAMPLES_PER_POSITION,
@@ -57,9 +57,12 @@ class LogMel:
 
 _MARGIN = round(3 / SECONDS_PER_POSITION)
 _SILENCE = -0.7  # What padding becomes in the log-mel of speech at a usual level.
-# The weights whose accuracy was measured to hold with the tail, by `Weights.fingerprint`. The study
-# is in docs/performance.md.
-_MEASURED_WITH_TAIL = {"b4e2617c4a5eaaaa": "openai/whisper-base"}
+# The weights whose accuracy was measured to hold with the tail, by `Weights.fingerprint`, and for
+# audio of at least how many seconds. The study is in docs/performance.md.
+_MEASURED_WITH_TAIL = {
+    "b4e2617c4a5eaaaa": 0,  # openai/whisper-base
+    "01d4796c3beb0ddc": 2,  # openai/whisper-large-v3-turbo, which adds words to a lone one
+}
 
 
 class WhisperEncoder:
@@ -81,7 +84,8 @@ class WhisperEncoder:
             weights.norm("model.encoder.layer_norm", spec.encoder.layer_norm_eps),
             [weights.linear(f"{name}.k_proj", f"{name}.v_proj") for name in crosses],
         )
-        self.cached_tail = _uses_tail(config, weights)
+        self._least_for_tail = _least_samples_for_tail(config, weights)
+        self.cached_tail = self._least_for_tail is not None
         if not self.cached_tail:
             self.buckets = self.buckets[-1:]
         self._tails: list[Tensor] = []  # for each layer, packed from the last position backwards
@@ -92,9 +96,10 @@ class WhisperEncoder:
         return EncoderInput(bytes(4 * SAMPLES_PER_POSITION))
 
     def measure(self, window: EncoderInput) -> WindowShape:
-        heard = math.ceil(count_samples(window, WINDOW_SAMPLES) / SAMPLES_PER_POSITION)
-        whole = len(self._positions)
-        computed = min(heard + _MARGIN, whole) if self.cached_tail and not window.full else whole
+        samples, least = count_samples(window, WINDOW_SAMPLES), self._least_for_tail
+        computed = whole = len(self._positions)
+        if least is not None and samples >= least and not window.full:
+            computed = min(math.ceil(samples / SAMPLES_PER_POSITION) + _MARGIN, whole)
         return WindowShape(4 * SAMPLES_PER_POSITION * computed, whole, exact=computed == whole)
 
     def forward(self, media: Tensor, sizes: Tensor | None) -> EncoderOutput:
@@ -127,13 +132,13 @@ class WhisperEncoder:
         self._cross.write(x, KVCache(self._silent_slot, self._kv_cache.self_kv), first)
 
 
-def _uses_tail(config: ReplicaConfig, weights: Weights) -> bool:
-    runtime = weights.runtime
-    if runtime.precision == "float32":  # the exact path
-        return False
-    if config.cached_tail is not None:
-        return config.cached_tail
-    return config.precision == "auto" and weights.fingerprint() in _MEASURED_WITH_TAIL
+def _least_samples_for_tail(config: ReplicaConfig, weights: Weights) -> int | None:
+    """Returns None if the tail is never used, as on float32's exact path."""
+    wanted = config.precision == "auto" if config.cached_tail is None else config.cached_tail
+    if not wanted or weights.runtime.precision == "float32":
+        return None
+    seconds = _MEASURED_WITH_TAIL.get(weights.fingerprint(), 0 if config.cached_tail else None)
+    return None if seconds is None else seconds * SAMPLE_RATE
 
 
 def _as_linear(weights: Weights, name: str) -> tuple[Tensor, Tensor]:

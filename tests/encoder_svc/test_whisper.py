@@ -8,10 +8,12 @@ from safetensors.torch import load_file, save_file
 from benchmarks.random_models import start_prompt
 from benchmarks.rig import Rig
 from encoder_svc.layers import EncoderInput, WindowShape
+from encoder_svc.models import whisper
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.devices import cpu_backends
 from model_runtime.families.whisper import SAMPLES_PER_POSITION
 from model_runtime.kernels import native
+from model_runtime.weights import Weights
 from tests.support import media
 
 pytestmark = pytest.mark.skipif(not cpu_backends(), reason="the tuned path needs our kernels")
@@ -45,6 +47,14 @@ def test_the_tail_spares_all_but_the_audio_and_a_margin(tuned):
     assert [positions(0), positions(2), positions(29), positions(2, True)] == [150, 250, 1500, 1500]
 
 
+def test_a_clip_under_the_least_length_for_these_weights_is_encoded_in_full(monkeypatch):
+    monkeypatch.setattr(Weights, "fingerprint", lambda _: "measured")
+    monkeypatch.setattr(whisper, "_MEASURED_WITH_TAIL", {"measured": 2})
+    encoder = Rig(TINY, slots=1, self_slots=1, precision="auto").encoder
+    windows = [EncoderInput(media.silence(seconds).tobytes()) for seconds in (1.9, 2)]
+    assert [encoder.measure(window).exact for window in windows] == [True, False]
+
+
 @pytest.mark.parametrize(
     "config",
     [
@@ -67,6 +77,13 @@ def test_the_tail_is_not_used_where_it_was_not_asked_for_and_never_in_float32(co
 )
 def test_whisper_base_uses_the_tail_by_default(config, used):
     assert Rig("openai/whisper-base", slots=1, self_slots=1, **config).encoder.cached_tail is used
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "used"), [("small", False), ("large-v3-turbo", True)])
+def test_of_the_larger_sizes_only_turbo_uses_it_by_default(size, used):
+    rig = Rig(f"openai/whisper-{size}", slots=1, self_slots=1, precision="auto")
+    assert rig.encoder.cached_tail is used
 
 
 def test_a_fine_tune_of_whisper_base_does_not(tmp_path):

@@ -12,7 +12,7 @@ from slotstream.gateway.requests.request import Request
 from slotstream.gateway.speech.adapter import DecodingResult, SpeechAdapter, WindowResult
 from slotstream.gateway.speech.language import Language
 from slotstream.gateway.speech.windows import Window, measured
-from slotstream.gateway.text.detokenizer import TranscriptDraft
+from slotstream.gateway.text.detokenizer import TranscriptDraft, decode_text
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
 
 # Windows of one request that may wait for a slot or the encoder. Two keep the encoder busy, and
@@ -21,6 +21,8 @@ _QUEUED_WINDOWS = 2
 # Text that needed a higher temperature is too doubtful to prompt the next window with.
 _MAX_CONTEXT_TEMPERATURE = 0.5
 _FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
+# The most text that a window's speech can plausibly hold: one long word, and a very fast talker.
+_SPARE_CHARACTERS, _CHARACTERS_PER_SECOND = 12, 25
 
 _Halves = tuple[Window, Window]  # to transcribe in place of a window whose text was bad
 
@@ -94,7 +96,8 @@ class Transcriber:
             if options.word_timestamps or adapter.may_be_silent(decoded):
                 window = await measured(window)
             falls_back = options.fallback and not decoded.passes
-            if falls_back and lease.approximate and not full:
+            may_encode_again = options.fallback and lease.approximate and not full
+            if may_encode_again and (falls_back or self._says_too_much(window, decoded)):
                 self._request.count_fallback()
                 draft.retract("fallback")
                 return None
@@ -120,6 +123,16 @@ class Transcriber:
                 lease = await stack.enter_async_context(leasing)
                 await lease.encode()
             yield lease
+
+    def _says_too_much(self, window: Window, decoded: DecodingResult) -> bool:
+        """True if the text is too long for the speech.
+
+        With little else to attend to, a model can invent a confident sentence from the cached tail.
+        """
+        tokens, _ = self._adapter.text_only(decoded.tokens, decoded.logprobs)
+        seconds = window.seconds if window.speech is None else window.speech_after(0)
+        most = _SPARE_CHARACTERS + _CHARACTERS_PER_SECOND * seconds
+        return len(decode_text(self._adapter.tokenizer, tokens)) > most
 
     def _is_silent(self, window: Window, decoded: DecodingResult) -> bool:
         """True if the model suspects silence, and `avg_logprob` is low or the VAD agrees."""

@@ -5,7 +5,7 @@ import pytest
 from slotstream import Client, Retract, Segment
 from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
-from tests.support.media import clip_a
+from tests.support.media import RATE, clip_a
 from tests.support.speech import A, encode, final_text, of_type, plain, tiny, wav
 from tests.support.stack import TINY, Stack
 
@@ -50,16 +50,35 @@ def test_when_no_temperature_passes_the_best_text_is_kept_with_a_warning(speech_
     assert counted() == (1, 1)
 
 
-def test_a_window_with_a_cached_tail_is_encoded_in_full_before_it_is_warmed():
+@pytest.fixture(scope="module")
+def with_tail():
+    """Transcribes, and gives the events, the windows encoded and how many read the cached tail."""
+
+    def transcribe(clip, **options):
+        before = server.stats().replicas[0].encoder
+        events = list(client.transcribe_stream(wav(clip), language="en", **options))
+        after = server.wait_idle().replicas[0].encoder
+        return events, after.windows - before.windows, after.tail_windows - before.tail_windows
+
     with (
-        Stack(TINY, precision="int8", cached_tail=True) as stack,
+        Stack(TINY, precision="int8", cached_tail=True, reuse=False) as stack,
         stack.gateway() as server,
         Client(server.address) as client,
     ):
-        before = server.stats().replicas[0].encoder
-        events = list(client.transcribe_stream(wav(clip_a()), language="en", logprob_threshold=0))
-        assert plain(final_text(events)) == A
-        assert [retract.reason for retract in of_type(events, Retract)][:6] == ["fallback"] * 6
-        after = server.wait_idle().replicas[0].encoder
-        assert after.windows - before.windows == 2
-        assert after.tail_windows - before.tail_windows == 1
+        yield transcribe
+
+
+def test_a_window_with_a_cached_tail_is_encoded_in_full_before_it_is_warmed(with_tail):
+    events, *windows = with_tail(clip_a(), logprob_threshold=0)
+    assert plain(final_text(events)) == A
+    assert [retract.reason for retract in of_type(events, Retract)][:6] == ["fallback"] * 6
+    assert windows == [2, 1]
+
+
+@pytest.mark.parametrize("vad", [True, False])
+def test_more_text_than_the_speech_can_hold_is_not_trusted_to_the_cached_tail(with_tail, vad):
+    unchecked = {"logprob_threshold": -100, "compression_ratio_threshold": 100, "vad": vad}
+    assert with_tail(clip_a(), **unchecked)[1:] == (1, 1)
+    words = clip_a()[:RATE]
+    assert with_tail(words, **unchecked)[1:] == (1, 1)
+    assert with_tail(words, min_new_tokens=40, timestamps=False, **unchecked)[1:] == (2, 1)
