@@ -12,12 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from typing import Self, Unpack
 
+from slotstream.client.arrays import pcm_of
 from slotstream.client.blocking import Client
 from slotstream.client.connection import DEFAULT_ADDRESS, Call, Tls
 from slotstream.client.options import CaptionOptions, Encoding, EvictOptions, TranscribeOptions
 from slotstream.client.reports import Eviction, Model, RunningRequest, Slot, Stats
 from slotstream.client.results import Caption, Collector, Event, Transcript
-from slotstream.client.uploads import Audio, Buffer, Picture
+from slotstream.client.uploads import Audio, Picture, Samples
 
 Events = AsyncGenerator[Event, None]
 
@@ -62,13 +63,13 @@ class AsyncClient:
 
     async def transcribe_live(
         self,
-        chunks: AsyncIterable[Buffer] | Iterable[Buffer],
+        chunks: AsyncIterable[Samples] | Iterable[Samples],
         sample_rate: int = 16000,
         encoding: Encoding = "pcm_s16le",
         **options: Unpack[TranscribeOptions],
     ) -> Events:
         """Yields text while raw mono samples arrive. Plain iterables are read by a thread."""
-        source = _Relay(chunks) if isinstance(chunks, AsyncIterable) else chunks
+        source = _Relay(chunks, encoding) if isinstance(chunks, AsyncIterable) else chunks
         events = _events(
             lambda: self._connection.transcribe_live(source, sample_rate, encoding, options)
         )
@@ -136,10 +137,10 @@ async def _collect(events: Events) -> Collector:
 class _Relay:
     """Hands chunks from the event loop to the thread that sends them, one at a time."""
 
-    def __init__(self, chunks: AsyncIterable[Buffer]) -> None:
+    def __init__(self, chunks: AsyncIterable[Samples], encoding: str) -> None:
         self._ready: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._taken = asyncio.Event()
-        self._task = asyncio.create_task(self._pump(chunks))
+        self._task = asyncio.create_task(self._pump(chunks, encoding))
         self._task.add_done_callback(lambda _: self._ready.put(None))
 
     def __iter__(self) -> Iterator[bytes]:
@@ -152,9 +153,9 @@ class _Relay:
     def close(self) -> None:
         self._task.cancel()
 
-    async def _pump(self, chunks: AsyncIterable[Buffer]) -> None:
+    async def _pump(self, chunks: AsyncIterable[Samples], encoding: str) -> None:
         async for chunk in chunks:
             self._taken.clear()
             # A copy, because sound libraries fill the same buffer again.
-            self._ready.put(memoryview(chunk).tobytes())
+            self._ready.put(pcm_of(chunk, encoding))
             await self._taken.wait()

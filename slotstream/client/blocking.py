@@ -18,7 +18,7 @@ from slotstream.client.options import (
 )
 from slotstream.client.reports import Eviction, Model, RunningRequest, Slot, Stats
 from slotstream.client.results import Caption, Collector, Event, Transcript
-from slotstream.client.uploads import Audio, Buffer, Picture
+from slotstream.client.uploads import Audio, Picture, Samples
 from slotstream_protos.v1 import admin_pb2, models_pb2
 
 Events = Generator[Event, None, None]
@@ -72,7 +72,7 @@ class Client:
 
     def transcribe_live(
         self,
-        chunks: Iterable[Buffer],
+        chunks: Iterable[Samples],
         sample_rate: int = 16000,
         encoding: Encoding = "pcm_s16le",
         **options: Unpack[TranscribeOptions],

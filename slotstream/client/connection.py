@@ -78,13 +78,13 @@ class Connection(abc.ABC):
 
     def transcribe_live(
         self,
-        chunks: Iterable[uploads.Buffer],
+        chunks: Iterable[uploads.Samples],
         sample_rate: int,
         encoding: str,
         options: Mapping[str, Any],
     ) -> Call:
         mode = live_mode(sample_rate, encoding)
-        messages = uploads.live_audio(chunks, mode, transcribe_options(options))
+        messages = uploads.live_audio(chunks, encoding, mode, transcribe_options(options))
         return self._start("StreamingTranscribe", messages, options)
 
     def caption(self, image: uploads.Picture, options: Mapping[str, Any]) -> Call:

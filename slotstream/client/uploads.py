@@ -3,6 +3,7 @@
 These are generators, so that files are opened and read by the thread that sends them.
 """
 
+import io
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,12 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from slotstream.client.arrays import SampleArray, SavableImage, image_file_of, wav_of
+from slotstream.client.arrays import SampleArray, SavableImage, image_file_of, pcm_of, wav_of
 from slotstream.errors import invalid
 from slotstream_protos.v1 import speech_pb2, vision_pb2
 
 Buffer = bytes | bytearray | memoryview
 Media = str | os.PathLike[str] | Buffer | IO[bytes]
+Samples = Buffer | SampleArray
 Audio = Media | SampleArray
 Picture = Media | SavableImage
 
@@ -28,7 +30,10 @@ def audio_file(
     if isinstance(audio, SampleArray):
         audio = wav_of(audio, sample_rate)
     elif sample_rate is not None:
-        raise invalid("sample_rate is for an array or a tensor; a file states its own")
+        raise invalid(
+            f"sample_rate is for a NumPy array or a tensor, not for {type(audio).__name__};"
+            " a file states its own"
+        )
     with _opened(audio) as (size, chunks):
         mode = speech_pb2.FileMode(size_bytes=size)
         config = speech_pb2.StreamingConfig(options=options, file=mode)
@@ -38,11 +43,14 @@ def audio_file(
 
 
 def live_audio(
-    buffers: Iterable[Buffer], mode: speech_pb2.LiveMode, options: speech_pb2.TranscribeOptions
+    buffers: Iterable[Samples],
+    encoding: str,
+    mode: speech_pb2.LiveMode,
+    options: speech_pb2.TranscribeOptions,
 ) -> Iterator[speech_pb2.StreamingTranscribeRequest]:
     config = speech_pb2.StreamingConfig(options=options, live=mode)
     yield speech_pb2.StreamingTranscribeRequest(config=config)
-    for chunk in _chunks(buffers):
+    for chunk in _chunks(pcm_of(buffer, encoding) for buffer in buffers):
         yield speech_pb2.StreamingTranscribeRequest(chunk=chunk)
 
 
@@ -66,12 +74,14 @@ def _opened(media: Media) -> Iterator[tuple[int | None, Iterator[bytes]]]:
     elif isinstance(media, str | os.PathLike):
         with Path(media).open("rb") as file, _opened(file) as content:
             yield content
+    elif isinstance(media, io.TextIOBase):
+        raise TypeError('cannot send a file that is open as text: open it with "rb"')
     elif hasattr(media, "read"):
         yield _remaining(media), _chunks(iter(partial(media.read, _CHUNK_BYTES), b""))
     else:
         raise TypeError(
-            f"cannot send a {type(media).__name__}: give a path, bytes, a binary file,"
-            " an array of audio samples, or a PIL image"
+            f"cannot send this {type(media).__name__}: give a path, bytes or a binary file,"
+            " an array of samples to transcribe, or a PIL image to caption"
         )
 
 

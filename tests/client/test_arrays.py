@@ -7,8 +7,8 @@ import pytest
 import torch
 from PIL import Image
 
-from slotstream import Client, SlotstreamError
-from slotstream.client.arrays import image_file_of, wav_of
+from slotstream import AsyncClient, Client, SlotstreamError
+from slotstream.client.arrays import image_file_of, pcm_of, wav_of
 from slotstream.gateway.media.audio import AudioReader
 from slotstream.gateway.media.image import ImageReader
 from tests.support.media import SPEECH, image_bytes, photo
@@ -60,12 +60,56 @@ def test_channels_may_be_on_either_axis_and_the_rate_is_heeded():
         (TONE.astype(np.int64), 16000, "not int64"),
         (TONE.reshape(80, 100), 16000, r"shape is \[80, 100\]"),
         (TONE[:0], 16000, "no samples"),
+        (TONE * 2**15, 16000, "from -1 to 1, and these reach 16384"),
+        (np.append(TONE, np.nan), 16000, "these reach nan"),
+        (np.append(TONE, -np.inf), 16000, "these reach inf"),
         (SPEECH, 16000, "a file states its own"),
+        ([0.0, 0.5], 16000, "not for list"),
     ],
 )
 def test_what_cannot_be_audio_is_refused(speech_server, audio, rate, words):
     with Client(speech_server.address) as client, pytest.raises(SlotstreamError, match=words):
         client.transcribe(audio, sample_rate=rate)
+
+
+def test_floats_may_overshoot():
+    np.testing.assert_array_equal(heard(3 * TONE), 3 * TONE[None])
+
+
+def test_live_chunks_may_be_arrays_or_tensors_of_their_encoding():
+    assert pcm_of(TONE[:, None], "pcm_f32le") == TONE.tobytes()
+    assert pcm_of(torch.tensor(TONE), "pcm_f32le") == TONE.tobytes()
+    assert pcm_of(TONE.view(np.int16), "pcm_s16le") == TONE.tobytes()
+    assert pcm_of(bytearray(TONE.tobytes()), "pcm_f32le") == TONE.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("chunk", "encoding", "words"),
+    [
+        (TONE, "pcm_s16le", "not pcm_s16le"),
+        (TONE.astype(np.float64), "pcm_f32le", "not pcm_f32le"),
+        (TONE.astype(">f4"), "pcm_f32le", "not pcm_f32le"),
+        (TONE.reshape(-1, 2), "pcm_f32le", "one channel"),
+    ],
+)
+async def test_live_chunks_that_would_be_heard_as_noise_are_refused(
+    speech_server, chunk, encoding, words
+):
+    async def microphone():
+        yield chunk
+
+    async with AsyncClient(speech_server.address) as client:
+        for chunks in ([chunk], microphone()):
+            with pytest.raises(SlotstreamError, match=words):
+                async for _ in client.transcribe_live(chunks, encoding=encoding):
+                    pass
+
+
+def test_a_text_file_or_one_lone_live_chunk_is_a_type_error(speech_client):
+    with SPEECH.open() as file, pytest.raises(TypeError, match='open it with "rb"'):
+        speech_client.transcribe(file)
+    with pytest.raises(TypeError, match="iterable of bytes or arrays, not of int"):
+        list(speech_client.transcribe_live(bytes(3200)))
 
 
 def test_an_array_in_place_of_an_image_is_a_type_error(speech_client):
