@@ -15,6 +15,7 @@ import grpc
 import typer
 
 from model_runtime.config import StartupError
+from slotstream.cli.terminal import INTERRUPTED
 from slotstream.client.asynchronous import AsyncClient
 from slotstream.client.blocking import Client
 from slotstream.client.connection import Unreachable
@@ -54,6 +55,9 @@ class Target:
             engine = self._start_engine(AsyncEngine if client is AsyncClient else Engine)
         except SlotstreamError as error:
             raise StartupError(error.message) from None
+        except KeyboardInterrupt:
+            # Python would wait for the threads of a download, and nothing has been written yet.
+            os._exit(INTERRUPTED)
         with closing(engine._connection):
             yield cast(AnyClient, engine)
 

@@ -18,10 +18,11 @@ from rich.text import Text
 
 from slotstream.client.results import Event, Retract, Segment, TextDelta
 
-# Exit statuses. Typer gives 130 for Ctrl-C.
+# Exit statuses.
 FAILED = 1
 WRONG_USAGE = 2
 REFUSED = 3
+INTERRUPTED = 130  # as Typer gives for Ctrl-C
 
 # Control characters, line separators, direction overrides, and file names' undecodable bytes.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -1,5 +1,6 @@
 """`transcribe` and `caption` on files and folders."""
 
+import functools
 import json
 import os
 import pty
@@ -212,6 +213,27 @@ def test_without_a_server_the_library_is_used(text):
     printed, said = process.communicate()
     assert (process.returncode, printed) == (0, f"{text}\n"), said
     assert "whisper-tiny" in said and "Traceback" not in said
+
+
+def test_ctrl_c_does_not_wait_for_a_download(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        hub = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}",
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+            "no_proxy": "127.0.0.1",
+        }
+        # A suite that runs in a shell's background ignores SIGINT, and so would its children.
+        heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        process = command.start("transcribe", SPEECH, env=os.environ | hub, preexec_fn=heed)
+        try:
+            silent_hub.settimeout(120)
+            with silent_hub.accept()[0]:
+                process.send_signal(signal.SIGINT)
+                assert process.communicate(timeout=30) == (b"", b"")
+        finally:
+            process.kill()
+    assert process.returncode == 130
 
 
 def test_a_model_that_cannot_be_loaded_is_one_line(tmp_path):
