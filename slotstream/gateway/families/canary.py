@@ -33,8 +33,11 @@ _TOKENS_PER_SECOND = 16
 _INVENTED_TOKENS = 8
 _SHORTEST_HALVED = 8.0  # seconds
 _LONGEST_SEGMENT = 10.0  # seconds
-# Not after an initial or a title, such as "J.", "i." or "Mr.".
-_SENTENCE_END = re.compile(r"(?<!\b[A-Za-z])(?<!\b[A-Z][a-z])(?<!\bMrs)[.?!…]\W*$")
+_SENTENCE_END = re.compile(r"[.?!…]\W*$")
+# Initials ("J.", "Ж.", "U.S."), a day or an ordinal ("3."), or a title.
+_ABBREVIATION = re.compile(
+    r"\W*(([^\W\d]\.)+|(\d\d?|Mrs?|Ms|Dr|Prof|St|Sra?|Jr|Hr|Fr|Nr|Mt|Mme)\.)"
+)
 _CLAUSE_END = re.compile(r"\W$")
 
 
@@ -98,8 +101,8 @@ class CanaryAdapter(SpeechAdapter):
             self.warnings.append(problem)
         whole = TokenSegment(0.0, window.seconds, tokens, logprobs)
         segments = [fit_to_speech(whole, window.speech or ())]
-        sentences = any(_SENTENCE_END.search(word.text) for word in words[:-1])
-        cuts = self.options.timestamps and (sentences or window.seconds > _LONGEST_SEGMENT)
+        divisible = bool(_sentence_starts(words)) or window.seconds > _LONGEST_SEGMENT
+        cuts = self.options.timestamps and divisible
         # Without the VAD, a window may hold a long pause.
         if cuts or self.options.word_timestamps or not self.options.vad:
             window = await measured(window)
@@ -118,14 +121,24 @@ class CanaryAdapter(SpeechAdapter):
 
 def split_at_punctuation(segment: TokenSegment) -> Iterator[TokenSegment]:
     """Gives a segment for each sentence of its timed words, and several for a long one."""
-    ends = [i for i, word in enumerate(segment.words[:-1], 1) if _SENTENCE_END.search(word.text)]
     first = 0
-    for begin, end in itertools.pairwise([0, *ends, len(segment.words)]):
+    for begin, end in itertools.pairwise([0, *_sentence_starts(segment.words), len(segment.words)]):
         for words in _split_long(segment.words[begin:end]):
             last = first + sum(word.token_count for word in words)
             tokens, logprobs = segment.tokens[first:last], segment.logprobs[first:last]
             yield TokenSegment(words[0].start, words[-1].end, tokens, logprobs, words=words)
             first = last
+
+
+def _sentence_starts(words: Sequence[TimedWord]) -> list[int]:
+    """Returns the index of the first word of each sentence but the first."""
+    pairs = enumerate(itertools.pairwise(word.text.strip() for word in words), 1)
+    return [
+        index
+        for index, (before, word) in pairs
+        if _SENTENCE_END.search(before)
+        and not (_ABBREVIATION.fullmatch(before) or word[:1].islower())
+    ]
 
 
 def _split_long(words: tuple[TimedWord, ...]) -> list[tuple[TimedWord, ...]]:

@@ -173,8 +173,16 @@ def split(text, seconds=0.4, pause_after=None):
     return ["".join(word.text for word in part.words).strip() for part in parts]
 
 
-def test_segments_end_with_sentences_and_not_with_titles():
-    sentences = ['Mr. J. Hale said "go."', "Did Mrs. Hale?", "Она ушла!", "Then"]
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ['Mr. J. Hale said "go."', "Did Mrs. Hale?", "Она ушла!", "Then"],
+        ["I don't.", "It is John's.", "No.", "Am I?", "Oh!", "Ja.", "In 1990.", "Then"],
+        ["Am 3. Oktober kam z. B. Dr. Hale.", "Это Ж. Верн.", "The U.S. Navy"],
+        ['"Go!" he said.', "Pens, ink etc. are here."],
+    ],
+)
+def test_segments_end_with_sentences_and_not_with_abbreviations(sentences):
     assert split(" ".join(sentences)) == sentences
 
 
