@@ -1,4 +1,4 @@
-"""Streams Whisper transcripts and BLIP captions over gRPC."""
+"""Streams Whisper and Canary transcripts and BLIP captions, in this process or over gRPC."""
 
 from slotstream.client.asynchronous import AsyncClient
 from slotstream.client.blocking import Client

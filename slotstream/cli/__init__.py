@@ -18,7 +18,7 @@ from slotstream.errors import SlotstreamError
 
 # Without a markup mode, help such as [NAME=]ID is shown as it is written.
 app = typer.Typer(
-    help="Streams Whisper transcripts and BLIP captions.",
+    help="Streams Whisper and Canary transcripts and BLIP captions.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
