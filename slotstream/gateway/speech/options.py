@@ -103,6 +103,9 @@ def _read_languages(
         if not spec.languages and code != "en":
             raise invalid(f"{model} knows only English, not the language {typed[:40]!r}")
         if spec.languages and code not in spec.languages:
+            if code in _NAMES:
+                known = ", ".join(spec.languages)
+                raise invalid(f"{model} does not know the language {typed[:40]!r}, only {known}")
             raise invalid(
                 f"{model} does not know the language {typed[:40]!r}; give a code such as 'en', "
                 "a name such as 'german', or nothing to have it detected"

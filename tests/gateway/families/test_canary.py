@@ -60,7 +60,7 @@ def test_its_abilities_are_listed(toy):
         ({"hotwords": ["Quenya"]}, "unset hotwords"),
         ({"condition_on_previous_text": True}, "unset condition_on_previous_text"),
         ({"no_speech_threshold": 0.5}, "unset no_speech_threshold"),
-        ({"language": "japanese"}, "does not know the language 'japanese'"),
+        ({"language": "japanese"}, "does not know the language 'japanese', only bg, cs"),
         ({"target_language": "ja"}, "cannot translate into 'ja'"),
         ({"language": "de", "target_language": "fr"}, "only from or into English"),
         ({"task": "transcribe", "target_language": "de"}, "asks for a translation"),
