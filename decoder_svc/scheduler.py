@@ -94,12 +94,13 @@ class Scheduler:
 
     def schedule(self) -> ScheduledBatch:
         batch = ScheduledBatch()
-        for job in self._running:
-            if isinstance(job, DecodeJob) and job.active and self._is_prefilled(job):
-                self._schedule_decode(job, batch)
+        # First, since forks run before the batch's rows, and so cannot copy their positions.
         for job in list(self._waiting):
             if not any(self._holds_up(other, job) for other in self._running):
                 self._start(job, batch)
+        for job in self._running:
+            if isinstance(job, DecodeJob) and job.active and self._is_prefilled(job):
+                self._schedule_decode(job, batch)
         for job in self._running:
             if job.state is JobState.PREFILL and job.active and not self._is_prefilled(job):
                 self._schedule_prefill(job, batch)

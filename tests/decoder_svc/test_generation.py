@@ -89,6 +89,15 @@ def test_a_probe_reads_the_probability_before_any_rule_and_is_remembered(toy):
     assert toy.engine.scheduler.positions - before == 2
 
 
+def test_a_prompt_that_spells_its_neighbours_text_copies_only_what_is_computed(toy):
+    lease, options = toy.lease(0, [0, 1]), {"min_new_tokens": 4, "max_new_tokens": 4}
+    (text,) = toy.run(toy.job(toy.lease(0, [2]), toy.prompt, **options))
+    toy.kv_cache.self_kv[:, :, :2] = torch.nan
+    shorter = toy.job(lease, toy.prompt, **options)
+    longer = toy.job(lease, toy.prompt + text[:2], 1, min_new_tokens=2, max_new_tokens=2)
+    assert toy.run(shorter, longer) == [text, text[2:]]
+
+
 def test_text_ends_where_the_slot_does(toy):
     prompt = toy.prompt + [110] * (toy.spec.max_target_positions - len(toy.prompt) - 3)
     (tokens,) = toy.run(toy.job(toy.lease(0, [0]), prompt, min_new_tokens=50, max_new_tokens=50))
