@@ -1,6 +1,7 @@
 """The table of kernel backends, and the choice among them. No model file knows which one runs."""
 
 import logging
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +15,9 @@ from model_runtime.kernels.selftest import SelfTestError, check_backend
 from model_runtime.layers import FloatLinear, Linear
 
 log = logging.getLogger(__name__)
+
+# Both halves may start in one process, and older torch refuses to register an operator twice.
+_LOADING = threading.Lock()
 
 
 class WindowAttention(Protocol):
@@ -74,7 +78,8 @@ def _torch(runtime: Runtime, head_dim: int) -> Backend:
 
 
 def _native(isa: str, runtime: Runtime, head_dim: int) -> Backend:
-    ops = native.load(isa)
+    with _LOADING:
+        ops = native.load(isa)
     backend = replace(_TORCH, name=isa, int8_linear=partial(native.NativeLinear, isa))
     # Its products are in integers, so it is not for the exact path.
     if head_dim == native.WINDOW_HEAD_DIM and runtime.precision == "int8":

@@ -1,10 +1,13 @@
 """Which backend is chosen, and what happens when it cannot be used."""
 
+import contextlib
 import dataclasses
 import logging
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import get_args
 
 import pytest
@@ -12,6 +15,7 @@ import torch
 
 from model_runtime.config import KernelsChoice, ReplicaConfig, StartupError
 from model_runtime.devices import CPU_FEATURES, choose_runtime, cpu_backends
+from model_runtime.kernels import native
 from model_runtime.kernels.backends import BACKENDS, choose_backend
 
 AVX2 = "avx2 fma3 f16c"
@@ -97,6 +101,21 @@ def test_wrong_kernels_give_way_to_the_next_with_a_warning(fault, monkeypatch, c
     assert chosen.name == "torch" and f"{name} kernels are off" in warning
     assert "self-test" in warning and warning in caplog.text
     assert "Using the torch kernels" in caplog.text
+
+
+@needs_kernels
+def test_threads_that_start_together_load_the_kernels_in_turn(monkeypatch):
+    load, both = native.load, threading.Barrier(2)
+
+    def load_alone(isa):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            both.wait(timeout=0.3)
+            pytest.fail("both threads would register the operators")
+        return load(isa)
+
+    monkeypatch.setattr(native, "load", load_alone)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(BACKENDS[cpu_backends()[-1]], [runtime()] * 2, [64] * 2))
 
 
 CHOOSE = """
