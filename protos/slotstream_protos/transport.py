@@ -28,6 +28,8 @@ _TOKEN_HEADER = "slotstream-token"
 _MULTIPLEXED = {"Lease": "lease", "Decode": "decode"}  # and their fields in a frame
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
+    # One message of a shared stream holds any number of calls, which the gateway has each bounded.
+    ("grpc.max_receive_message_length", -1),
     # Pings find a peer that is stopped, or whose machine is gone, and so end its leases.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 20_000),

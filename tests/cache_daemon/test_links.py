@@ -79,6 +79,11 @@ async def test_a_failure_reaches_its_own_call_with_its_status(link):
     await until_leases(link, held=1)
 
 
+async def test_calls_that_together_pass_grpcs_size_limit_break_no_stream(link):
+    large = [lease(link, name * (3 << 20)) for name in "ab"]
+    assert len(await asyncio.gather(*map(anext, large))) == 2
+
+
 async def test_a_caller_that_is_gone_holds_no_lease(daemon, link):
     other = GrpcLink(CacheStub, daemon.address, "token")
     held = [lease(other, name) for name in "ab"]
