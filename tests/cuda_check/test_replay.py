@@ -65,7 +65,8 @@ def captured(toy, eager, few_buckets):
 def test_a_step_that_is_launched_ahead_changes_no_text_and_outlives_no_job(toy, captured):
     eos = toy.spec.eos_token_id
     params = {"allowed_tokens": (eos, 120, 121, 122), "temperature": 50.0, "max_new_tokens": 12}
-    requests = [(i % 4, toy.prompt, params | {"seed": i}) for i in range(8)]
+    prompt = toy.prompt[:4]  # So that one step has rows for all eight.
+    requests = [(i % 4, prompt, params | {"seed": i}) for i in range(8)]
     expected = toy.run(*make_jobs(toy, requests))
     assert len({len(text) for text in expected}) > 2  # They end where the host cannot foresee.
     toy.use(captured)
@@ -81,8 +82,8 @@ def test_a_step_that_is_launched_ahead_changes_no_text_and_outlives_no_job(toy, 
 
     # What the slot holds is known, although the host never sent it.
     job, text = max(zip(jobs, expected, strict=True), key=lambda pair: len(pair[1]))
-    toy.run(toy.job(job.lease, [*toy.prompt, *text], max_new_tokens=1))
-    assert scheduler.reused_positions == len(toy.prompt) + len(text) - 1
+    toy.run(toy.job(job.lease, [*prompt, *text], max_new_tokens=1))
+    assert scheduler.reused_positions == len(prompt) + len(text) - 1
 
 
 def test_a_revoked_job_ends_only_after_its_step_in_flight(toy, captured):
