@@ -8,7 +8,7 @@ from tests.test_families import ROOT
 
 
 @pytest.mark.parametrize(
-    "models", [["turbo", "blip"], pytest.param(["large-v3", "canary"], marks=pytest.mark.slow)]
+    "models", [["turbo"], pytest.param(["large-v3", "canary", "blip"], marks=pytest.mark.slow)]
 )
 def test_the_gpu_benchmark_runs_on_a_cpu(models):
     command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--seconds", "1", *models]

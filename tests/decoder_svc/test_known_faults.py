@@ -39,6 +39,11 @@ def test_a_row_reads_its_cross_slot_only_as_far_as_its_own_length(toy, extra):
         assert texts[slot] == expected_tokens(toy.oracle, cut, prompt, OPTIONS)
 
 
+@pytest.mark.parametrize(
+    "toy",
+    ["whisper_toy", *(pytest.param(n, marks=pytest.mark.slow) for n in ("blip_toy", "canary_toy"))],
+    indirect=True,
+)
 def test_nothing_recompiles_after_warm_up(toy):
     """Through torch.compile, as on a GPU. What is compiled ahead of time cannot recompile."""
     rig = Rig(toy.checkpoint.folder.path)
