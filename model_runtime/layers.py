@@ -71,12 +71,8 @@ class FloatLinear:
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        x = norm(x) if norm else x
-        if activation == "gelu" and x.is_cuda and x.dtype != torch.float32:
-            # cuBLAS applies it as it stores. Its tanh form is within half precision's rounding.
-            y = torch._addmm_activation(self._bias, x, self._weight.T, use_gelu=True)
-            return epilogue(y, None, residual)
-        return epilogue(F.linear(x, self._weight, self._bias), activation, residual)
+        y = F.linear(norm(x) if norm else x, self._weight, self._bias)
+        return epilogue(y, activation, residual)
 
 
 def epilogue(y: Tensor, activation: Activation | None, residual: Tensor | None) -> Tensor:

@@ -134,7 +134,8 @@ class WhisperEncoder:
 
 def _least_samples_for_tail(config: ReplicaConfig, weights: Weights) -> int | None:
     """Returns None if the tail is never used, as on float32's exact path."""
-    wanted = config.precision == "auto" if config.cached_tail is None else config.cached_tail
+    measured = config.precision == "auto" and not weights.runtime.is_cuda
+    wanted = measured if config.cached_tail is None else config.cached_tail
     if not wanted or weights.runtime.precision == "float32":
         return None
     seconds = _MEASURED_WITH_TAIL.get(weights.fingerprint(), 0 if config.cached_tail else None)
