@@ -5,6 +5,10 @@ from slotstream.client.blocking import Client
 from slotstream.client.reports import Eviction, Model, RunningRequest, Slot, Stats
 from slotstream.client.results import (
     Caption,
+    Committed,
+    SpeechStarted,
+    SpeechStopped,
+    Turn,
     Done,
     Event,
     Retract,
@@ -14,6 +18,7 @@ from slotstream.client.results import (
     Transcript,
     Word,
 )
+from slotstream.client.uploads import Clear, Commit
 from slotstream.errors import SlotstreamError
 from slotstream.library.engine import AsyncEngine, Engine
 from slotstream.subtitles import to_srt, to_vtt
@@ -23,6 +28,12 @@ __all__ = [
     "AsyncEngine",
     "Caption",
     "Client",
+    "Clear",
+    "Commit",
+    "Committed",
+    "SpeechStarted",
+    "SpeechStopped",
+    "Turn",
     "Done",
     "Engine",
     "Event",

@@ -1,4 +1,4 @@
-"""`slotstream transcribe - --live`: raw samples in, a line out at each pause."""
+"""`slotstream transcribe - --live`: audio in, a line out at each pause."""
 
 import os
 import select
@@ -16,18 +16,18 @@ from slotstream.cli.target import RetryPolicy, Target
 from slotstream.cli.terminal import Display
 from slotstream.cli.transcripts import TranscriptFormatter
 from slotstream.client.blocking import Client
-from slotstream.client.options import Encoding, TranscribeOptions
+from slotstream.client.options import Encoding, LiveOptions
 from slotstream.client.results import Done, Segment, Started
 from slotstream.errors import SlotstreamError
 
-_CONTAINERS = (b"RIFF", b"fLaC", b"OggS", b"ID3", b"\x1aE\xdf\xa3")
+_FILE_HEADERS = (b"RIFF", b"fLaC", b"ID3")
 
 
 def transcribe_live(
     target: Target,
     sample_rate: int,
     encoding: Encoding,
-    options: TranscribeOptions,
+    options: LiveOptions,
     formatter: TranscriptFormatter,
 ) -> None:
     if sys.stdin.isatty():
@@ -75,9 +75,9 @@ def _standard_input(admitted: Future[bool], interrupted: threading.Event) -> Ite
         chunk = os.read(sys.stdin.fileno(), 1 << 16)
         if not chunk:
             return
-        if first and chunk.startswith(_CONTAINERS):
+        if first and chunk.startswith(_FILE_HEADERS):
             raise typer.BadParameter(
-                "--live reads raw samples, and this is a file with a header:"
+                "--live reads raw samples, WebM or Ogg, and this is a file with another header:"
                 " leave out --live, or convert it with ffmpeg -ac 1 -ar 16000 -f s16le"
             )
         first = False

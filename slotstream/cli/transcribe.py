@@ -10,13 +10,14 @@ from slotstream.cli import batch, files, flags
 from slotstream.cli.live import transcribe_live
 from slotstream.cli.target import Target
 from slotstream.cli.transcripts import TranscriptFormat, TranscriptFormatter
-from slotstream.client.options import TranscribeOptions
+from slotstream.client.options import LiveOptions, TranscribeOptions
 
 
 class _EncodingChoice(StrEnum):
     PCM_S16LE = "pcm_s16le"
     PCM_F32LE = "pcm_f32le"
     MULAW = "mulaw"
+    ALAW = "alaw"
 
 
 def transcribe(
@@ -49,12 +50,15 @@ def transcribe(
     skip_existing: flags.SkipExisting = False,
     concurrency: flags.Concurrency = 8,
     live: Annotated[
-        bool, Option("--live", help="Read raw mono samples from - and print text as it is spoken.")
+        bool, Option("--live", help="Read mono samples, WebM or Ogg from -, and print as it is spoken.")
     ] = False,
     sample_rate: Annotated[int, Option(metavar="HZ", help="Of --live samples.")] = 16000,
     encoding: Annotated[
         _EncodingChoice, Option(help="Of --live samples.")
     ] = _EncodingChoice.PCM_S16LE,
+    silence_seconds: Annotated[
+        float | None, Option(metavar="SECONDS", help="A pause that makes --live text final.")
+    ] = None,
     prompt: Annotated[
         str | None, Option(metavar="TEXT", help="Text taken to come before. It sets the style.")
     ] = None,
@@ -116,7 +120,8 @@ def transcribe(
     if live:
         if recordings != ["-"] or output_dir or skip_existing:
             raise BadParameter("--live reads standard input (-) and writes standard output")
-        transcribe_live(target, sample_rate, encoding.value, options, formatter)
+        paced = LiveOptions(**options, silence_seconds=silence_seconds)
+        transcribe_live(target, sample_rate, encoding.value, paced, formatter)
         return
     work = batch.FileTask(
         stream=lambda client, audio: client.transcribe_stream(audio, **options),

@@ -12,13 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from typing import Self, Unpack
 
-from slotstream.client.arrays import pcm_of
 from slotstream.client.blocking import Client
 from slotstream.client.connection import DEFAULT_ADDRESS, Call, Tls
-from slotstream.client.options import CaptionOptions, Encoding, EvictOptions, TranscribeOptions
+from slotstream.client.options import CaptionOptions, Encoding, EvictOptions, LiveOptions, TranscribeOptions
 from slotstream.client.reports import Eviction, Model, RunningRequest, Slot, Stats
 from slotstream.client.results import Caption, Collector, Event, Transcript
-from slotstream.client.uploads import Audio, Picture, Samples
+from slotstream.client.uploads import Audio, Clear, Commit, LiveInput, Picture, sendable
 
 Events = AsyncGenerator[Event, None]
 
@@ -63,12 +62,12 @@ class AsyncClient:
 
     async def transcribe_live(
         self,
-        chunks: AsyncIterable[Samples] | Iterable[Samples],
+        chunks: AsyncIterable[LiveInput] | Iterable[LiveInput],
         sample_rate: int = 16000,
         encoding: Encoding = "pcm_s16le",
-        **options: Unpack[TranscribeOptions],
+        **options: Unpack[LiveOptions],
     ) -> Events:
-        """Yields text while raw mono samples arrive. Plain iterables are read by a thread."""
+        """Yields text while mono samples, or a WebM or Ogg, arrive. A thread reads iterables."""
         source = _Relay(chunks, encoding) if isinstance(chunks, AsyncIterable) else chunks
         events = _events(
             lambda: self._connection.transcribe_live(source, sample_rate, encoding, options)
@@ -137,13 +136,13 @@ async def _collect(events: Events) -> Collector:
 class _Relay:
     """Hands chunks from the event loop to the thread that sends them, one at a time."""
 
-    def __init__(self, chunks: AsyncIterable[Samples], encoding: str) -> None:
-        self._ready: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+    def __init__(self, chunks: AsyncIterable[LiveInput], encoding: str) -> None:
+        self._ready: queue.SimpleQueue[bytes | Commit | Clear | None] = queue.SimpleQueue()
         self._taken = asyncio.Event()
         self._task = asyncio.create_task(self._pump(chunks, encoding))
         self._task.add_done_callback(lambda _: self._ready.put(None))
 
-    def __iter__(self) -> Iterator[bytes]:
+    def __iter__(self) -> Iterator[LiveInput]:
         for chunk in iter(self._ready.get, None):
             with suppress(RuntimeError):  # The loop has closed, after the call's end.
                 self._task.get_loop().call_soon_threadsafe(self._taken.set)
@@ -153,9 +152,8 @@ class _Relay:
     def close(self) -> None:
         self._task.cancel()
 
-    async def _pump(self, chunks: AsyncIterable[Samples], encoding: str) -> None:
+    async def _pump(self, chunks: AsyncIterable[LiveInput], encoding: str) -> None:
         async for chunk in chunks:
             self._taken.clear()
-            # A copy, because sound libraries fill the same buffer again.
-            self._ready.put(pcm_of(chunk, encoding))
+            self._ready.put(sendable(chunk, encoding))
             await self._taken.wait()

@@ -13,12 +13,13 @@ from slotstream.client.options import (
     CaptionOptions,
     Encoding,
     EvictOptions,
+    LiveOptions,
     TranscribeOptions,
     evict_request,
 )
 from slotstream.client.reports import Eviction, Model, RunningRequest, Slot, Stats
 from slotstream.client.results import Caption, Collector, Event, Transcript
-from slotstream.client.uploads import Audio, Picture, Samples
+from slotstream.client.uploads import Audio, LiveInput, Picture
 from slotstream_protos.v1 import admin_pb2, models_pb2
 
 Events = Generator[Event, None, None]
@@ -72,12 +73,12 @@ class Client:
 
     def transcribe_live(
         self,
-        chunks: Iterable[Samples],
+        chunks: Iterable[LiveInput],
         sample_rate: int = 16000,
         encoding: Encoding = "pcm_s16le",
-        **options: Unpack[TranscribeOptions],
+        **options: Unpack[LiveOptions],
     ) -> Events:
-        """Yields text while raw mono samples arrive. Another thread reads `chunks`."""
+        """Yields text while mono samples, or a WebM or Ogg, arrive. Another thread reads `chunks`."""
         yield from _events(self._connection.transcribe_live(chunks, sample_rate, encoding, options))
 
     def caption(self, image: Picture, **options: Unpack[CaptionOptions]) -> Caption:

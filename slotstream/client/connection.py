@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 
 from slotstream.client import uploads
 from slotstream.client.messages import read_event
-from slotstream.client.options import caption_options, live_mode, transcribe_options
+from slotstream.client.options import caption_options, live_config, transcribe_options
 from slotstream.client.results import Event
 from slotstream.errors import SlotstreamError, invalid
 from slotstream_protos.v1.admin_pb2_grpc import AdminStub
@@ -78,13 +78,12 @@ class Connection(abc.ABC):
 
     def transcribe_live(
         self,
-        chunks: Iterable[uploads.Samples],
+        chunks: Iterable[uploads.LiveInput],
         sample_rate: int,
         encoding: str,
         options: Mapping[str, Any],
     ) -> Call:
-        mode = live_mode(sample_rate, encoding)
-        messages = uploads.live_audio(chunks, encoding, mode, transcribe_options(options))
+        messages = uploads.live_audio(chunks, encoding, live_config(sample_rate, encoding, options))
         return self._start("StreamingTranscribe", messages, options)
 
     def caption(self, image: uploads.Picture, options: Mapping[str, Any]) -> Call:

@@ -7,17 +7,22 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-from slotstream.client.results import Done, Event, Retract, Segment, Started, TextDelta
+from slotstream.client import results
+from slotstream.client.results import Event
 from slotstream_protos.v1 import events_pb2
 
 T = TypeVar("T")
 
 _EVENTS: dict[str, type[Event]] = {
-    "started": Started,
-    "delta": TextDelta,
-    "retract": Retract,
-    "segment": Segment,
-    "done": Done,
+    "started": results.Started,
+    "delta": results.TextDelta,
+    "retract": results.Retract,
+    "segment": results.Segment,
+    "done": results.Done,
+    "speech_started": results.SpeechStarted,
+    "speech_stopped": results.SpeechStopped,
+    "committed": results.Committed,
+    "turn": results.Turn,
 }
 _field_types: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 

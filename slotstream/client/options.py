@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict
 from slotstream.errors import invalid
 from slotstream_protos.v1 import admin_pb2, decoding_pb2, speech_pb2, vision_pb2
 
-Encoding = Literal["pcm_s16le", "pcm_f32le", "mulaw"]
+Encoding = Literal["pcm_s16le", "pcm_f32le", "mulaw", "alaw"]
 Task = Literal["transcribe", "translate"]
 
 _REPEATED = {"suppress_words", "hotwords", "language_candidates", "prompts"}
@@ -56,6 +56,19 @@ class TranscribeOptions(_RequestOptions, total=False):
     track: int | None
 
 
+class _LiveMode(TypedDict, total=False):
+    committed_text: bool | None
+    interim_results: bool | None
+    turn_events: bool | None
+    silence_seconds: float | None
+    manual_turns: bool | None
+    vad_threshold: float | None
+
+
+class LiveOptions(TranscribeOptions, _LiveMode, total=False):
+    pass
+
+
 class CaptionOptions(_RequestOptions, total=False):
     # A beginning to continue, or several: each gives one caption.
     prompt: str | Sequence[str] | None
@@ -86,11 +99,15 @@ def caption_options(options: Mapping[str, Any]) -> vision_pb2.CaptionOptions:
         return vision_pb2.CaptionOptions(**_nested(fields))
 
 
-def live_mode(sample_rate: int, encoding: str) -> speech_pb2.LiveMode:
+def live_config(
+    sample_rate: int, encoding: str, options: Mapping[str, Any]
+) -> speech_pb2.StreamingConfig:
+    fields = _given(options, LiveOptions)
+    mode = {name: fields.pop(name) for name in fields.keys() & _LiveMode.__annotations__}
+    mode |= {"sample_rate": sample_rate, "encoding": _enum(speech_pb2.Encoding, "encoding", encoding)}
     with _checked():
-        return speech_pb2.LiveMode(
-            sample_rate=sample_rate, encoding=_enum(speech_pb2.Encoding, "encoding", encoding)
-        )
+        live = speech_pb2.LiveMode(**mode)
+    return speech_pb2.StreamingConfig(options=transcribe_options(fields), live=live)
 
 
 def evict_request(options: Mapping[str, Any]) -> admin_pb2.EvictSlotsRequest:

@@ -63,6 +63,43 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class SpeechStarted:
+    """Comes at once, so perhaps before the text of earlier turns."""
+
+    turn: int
+    time: float
+
+
+@dataclass(frozen=True)
+class SpeechStopped:
+    """Comes once the pause has lasted long enough. `time` is where that pause began."""
+
+    turn: int
+    time: float
+
+
+@dataclass(frozen=True)
+class Committed:
+    """The turn takes no more audio. Its last segments, and then its `Turn`, follow."""
+
+    turn: int
+    cleared: bool
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A turn's last event, with its segments joined as `text`."""
+
+    id: int
+    start: float
+    end: float
+    text: str
+    language: str
+    warnings: list[str]
+    cleared: bool
+
+
+@dataclass(frozen=True)
 class Done:
     """The last event of a request that succeeded."""
 
@@ -73,7 +110,9 @@ class Done:
     duration: float
 
 
-Event = Started | TextDelta | Retract | Segment | Done
+# These come only with `turn_events`.
+_TurnEvent = SpeechStarted | SpeechStopped | Committed | Turn
+Event = Started | TextDelta | Retract | Segment | Done | _TurnEvent
 
 
 @dataclass(frozen=True)

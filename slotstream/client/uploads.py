@@ -7,6 +7,7 @@ import io
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -15,9 +16,20 @@ from slotstream.client.arrays import SampleArray, SavableImage, image_file_of, p
 from slotstream.errors import invalid
 from slotstream_protos.v1 import speech_pb2, vision_pb2
 
+
+@dataclass(frozen=True)
+class Commit:
+    """Among the chunks of live audio: ends the turn here, and makes its text final."""
+
+
+@dataclass(frozen=True)
+class Clear:
+    """Among the chunks of live audio: ends the turn, and discards what has no segment yet."""
+
+
 Buffer = bytes | bytearray | memoryview
 Media = str | os.PathLike[str] | Buffer | IO[bytes]
-Samples = Buffer | SampleArray
+LiveInput = Buffer | SampleArray | Commit | Clear
 Audio = Media | SampleArray
 Picture = Media | SavableImage
 
@@ -43,15 +55,23 @@ def audio_file(
 
 
 def live_audio(
-    buffers: Iterable[Samples],
-    encoding: str,
-    mode: speech_pb2.LiveMode,
-    options: speech_pb2.TranscribeOptions,
+    inputs: Iterable[LiveInput], encoding: str, config: speech_pb2.StreamingConfig
 ) -> Iterator[speech_pb2.StreamingTranscribeRequest]:
-    config = speech_pb2.StreamingConfig(options=options, live=mode)
     yield speech_pb2.StreamingTranscribeRequest(config=config)
-    for chunk in _chunks(pcm_of(buffer, encoding) for buffer in buffers):
-        yield speech_pb2.StreamingTranscribeRequest(chunk=chunk)
+    for item in inputs:
+        match sendable(item, encoding):
+            case Commit():
+                yield speech_pb2.StreamingTranscribeRequest(commit=speech_pb2.Commit())
+            case Clear():
+                yield speech_pb2.StreamingTranscribeRequest(clear=speech_pb2.Clear())
+            case data:
+                for chunk in _chunks([data]):
+                    yield speech_pb2.StreamingTranscribeRequest(chunk=chunk)
+
+
+def sendable(item: LiveInput, encoding: str) -> bytes | Commit | Clear:
+    """Copies samples, because sound libraries fill the same buffer again."""
+    return item if isinstance(item, Commit | Clear) else pcm_of(item, encoding)
 
 
 def image_file(

@@ -24,6 +24,9 @@ from slotstream.gateway.requests.admission import Admission, already_running, re
 from slotstream.gateway.requests.request import Kind, Request
 from slotstream.gateway.requests.tasks import MemoryBudget
 from slotstream.gateway.requests.uploads import MAX_OPTIONS_BYTES
+from slotstream.gateway.speech import recorder
+from slotstream.gateway.speech.adapter import SpeechAdapter
+from slotstream.gateway.speech.listener import LiveInput
 from slotstream.gateway.speech.file import transcribe_file
 from slotstream.gateway.speech.live import transcribe_live
 from slotstream.settings import Settings
@@ -34,6 +37,7 @@ from slotstream_protos.v1.speech_pb2 import LiveMode, TranscribeOptions
 from slotstream_protos.v1.vision_pb2 import CaptionOptions
 
 _Chunks = AsyncIterator[bytes]
+_LiveInputs = AsyncIterator[LiveInput]
 _Events = AsyncGenerator[Event, None]
 _Options = TranscribeOptions | CaptionOptions
 _Pipeline = Callable[..., _Events]  # takes a request, its adapter, and its file if it has one
@@ -79,15 +83,26 @@ class Gateway:
     def transcribe(
         self, caller: Caller, options: TranscribeOptions, chunks: _Chunks, size: int | None = None
     ) -> _Events:
-        work = functools.partial(_on_upload, transcribe_file, chunks, size)
+        if size is None and not options.split_channels and not options.HasField("track"):
+            work = functools.partial(_on_upload_or_recording, chunks)
+        else:
+            work = functools.partial(_on_upload, transcribe_file, chunks, size)
         return self._serve(caller, "transcribe", options, size, work)
 
     def transcribe_live(
-        self, caller: Caller, options: TranscribeOptions, mode: LiveMode, chunks: _Chunks
+        self, caller: Caller, options: TranscribeOptions, mode: LiveMode, inputs: _LiveInputs
     ) -> _Events:
-        chunks = uploads.with_timeout(chunks, self.settings.upload_timeout)
-        work = functools.partial(transcribe_live, mode=mode, chunks=chunks)
+        inputs = uploads.with_timeout(inputs, self.settings.upload_timeout)
+        work = functools.partial(transcribe_live, mode=mode, inputs=inputs)
         return self._serve(caller, "live", options, None, work)
+
+    async def check(self, options: TranscribeOptions) -> SpeechAdapter:
+        """Raises what a request with these options would be refused with."""
+        _check_length(options)
+        model = self._registry.find(options.model, "speech")
+        adapter = await asyncio.to_thread(ADAPTERS[model.spec.family], model, options)
+        assert isinstance(adapter, SpeechAdapter)
+        return adapter
 
     def caption(
         self, caller: Caller, options: CaptionOptions, chunks: _Chunks, size: int | None = None
@@ -144,8 +159,7 @@ class Gateway:
     async def _serve(
         self, caller: Caller, kind: Kind, options: _Options, size: int | None, pipeline: _Pipeline
     ) -> _Events:
-        if options.ByteSize() > MAX_OPTIONS_BYTES:
-            raise invalid(f"the options are longer than the limit of {MAX_OPTIONS_BYTES:,} bytes")
+        _check_length(options)
         uploads.check_size(size or 0, self.settings)
         model = self._registry.find(options.model, "vision" if kind == "caption" else "speech")
         if model.max_sequences is None:
@@ -176,6 +190,24 @@ class Gateway:
 
     def _replica_stats(self) -> list[ReplicaStats]:
         return [r.stats for r in self._router.connected()] + self._router.unready_stats()
+
+
+def _check_length(options: _Options) -> None:
+    if options.ByteSize() > MAX_OPTIONS_BYTES:
+        raise invalid(f"the options are longer than the limit of {MAX_OPTIONS_BYTES:,} bytes")
+
+
+async def _on_upload_or_recording(
+    chunks: _Chunks, request: Request, adapter: SpeechAdapter
+) -> _Events:
+    async with recorder.watch(chunks, request.settings) as (recording, chunks):
+        if recording:
+            work = transcribe_live(request, adapter, LiveMode(), chunks)
+        else:
+            work = _on_upload(transcribe_file, chunks, None, request, adapter)
+        async with contextlib.aclosing(work):
+            async for event in work:
+                yield event
 
 
 async def _on_upload(

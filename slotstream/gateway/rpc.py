@@ -65,11 +65,15 @@ class _ServerCall:
             raise invalid("the first message must be a config")
         return message.config
 
-    async def chunks(self) -> AsyncIterator[bytes]:
+    async def inputs(self, *, live: bool = False) -> AsyncIterator[Any]:
+        """The chunks that follow the config, and with `live` its commits and clears."""
         while (message := await self._read()) is not None:
-            if message.HasField("config"):
+            kind = message.WhichOneof("message") or "chunk"
+            if kind == "config":
                 raise invalid("only the first message may be a config")
-            yield message.chunk
+            if kind != "chunk" and not live:
+                raise invalid(f"{kind} is for live audio, and this is a file")
+            yield getattr(message, kind)
 
     async def whole(self, field: str) -> tuple[Any, AsyncIterator[bytes], int]:
         """The options, media and size of a one-message call, which is not kept while it queues."""
@@ -115,10 +119,11 @@ async def _transcribe_stream(call: _ServerCall) -> None:
 async def _streaming_transcribe(call: _ServerCall) -> None:
     config, gateway = await call.config(), call.gateway
     if config.HasField("live"):
-        events = gateway.transcribe_live(call.caller, config.options, config.live, call.chunks())
+        inputs = call.inputs(live=True)
+        events = gateway.transcribe_live(call.caller, config.options, config.live, inputs)
     elif config.HasField("file"):
         size = config.file.size_bytes if config.file.HasField("size_bytes") else None
-        events = gateway.transcribe(call.caller, config.options, call.chunks(), size)
+        events = gateway.transcribe(call.caller, config.options, call.inputs(), size)
     else:
         raise invalid("the config must say what the chunks are: set either file or live")
     await call.send(events)
@@ -135,7 +140,7 @@ async def _caption_stream(call: _ServerCall) -> None:
 async def _streaming_caption(call: _ServerCall) -> None:
     config = await call.config()
     size = config.size_bytes if config.HasField("size_bytes") else None
-    await call.send(call.gateway.caption(call.caller, config.options, call.chunks(), size))
+    await call.send(call.gateway.caption(call.caller, config.options, call.inputs(), size))
 
 
 async def _list_models(call: _ServerCall) -> Message:

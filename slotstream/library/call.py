@@ -87,7 +87,7 @@ class LocalCall:
         captions = self._method == "StreamingCaption"
         async with gateway.reserve("caption" if captions else "transcribe"):
             config = (await self._next_message()).config
-        caller, chunks = self._caller, self._chunks()
+        caller, chunks = self._caller, self._inputs()
         if captions:
             events = gateway.caption(caller, config.options, chunks, _size(config))
         elif config.HasField("live"):
@@ -99,9 +99,9 @@ class LocalCall:
                 await self._room.acquire()
                 self._events.put(event)
 
-    async def _chunks(self) -> AsyncIterator[bytes]:
+    async def _inputs(self) -> AsyncIterator[Any]:
         while (message := await self._next_message()) is not None:
-            yield message.chunk
+            yield getattr(message, message.WhichOneof("message"))
 
     async def _next_message(self) -> Any:
         wanted: futures.Future[Any] = futures.Future()

@@ -51,6 +51,10 @@ class Event(google.protobuf.message.Message):
     RETRACT_FIELD_NUMBER: builtins.int
     SEGMENT_FIELD_NUMBER: builtins.int
     DONE_FIELD_NUMBER: builtins.int
+    SPEECH_STARTED_FIELD_NUMBER: builtins.int
+    SPEECH_STOPPED_FIELD_NUMBER: builtins.int
+    COMMITTED_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
     @property
     def started(self) -> global___Started: ...
     @property
@@ -61,6 +65,16 @@ class Event(google.protobuf.message.Message):
     def segment(self) -> global___Segment: ...
     @property
     def done(self) -> global___Done: ...
+    @property
+    def speech_started(self) -> global___SpeechStarted:
+        """Only with LiveMode.turn_events."""
+
+    @property
+    def speech_stopped(self) -> global___SpeechStopped: ...
+    @property
+    def committed(self) -> global___Committed: ...
+    @property
+    def turn(self) -> global___Turn: ...
     def __init__(
         self,
         *,
@@ -69,10 +83,14 @@ class Event(google.protobuf.message.Message):
         retract: global___Retract | None = ...,
         segment: global___Segment | None = ...,
         done: global___Done | None = ...,
+        speech_started: global___SpeechStarted | None = ...,
+        speech_stopped: global___SpeechStopped | None = ...,
+        committed: global___Committed | None = ...,
+        turn: global___Turn | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["delta", b"delta", "done", b"done", "event", b"event", "retract", b"retract", "segment", b"segment", "started", b"started"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["delta", b"delta", "done", b"done", "event", b"event", "retract", b"retract", "segment", b"segment", "started", b"started"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["started", "delta", "retract", "segment", "done"] | None: ...
+    def HasField(self, field_name: typing.Literal["committed", b"committed", "delta", b"delta", "done", b"done", "event", b"event", "retract", b"retract", "segment", b"segment", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "started", b"started", "turn", b"turn"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["committed", b"committed", "delta", b"delta", "done", b"done", "event", b"event", "retract", b"retract", "segment", b"segment", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "started", b"started", "turn", b"turn"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["started", "delta", "retract", "segment", "done", "speech_started", "speech_stopped", "committed", "turn"] | None: ...
 
 global___Event = Event
 
@@ -141,7 +159,7 @@ class Retract(google.protobuf.message.Message):
     CHANNEL_FIELD_NUMBER: builtins.int
     window: builtins.int
     reason: builtins.str
-    """"fallback", "no_speech" or "revised"."""
+    """"fallback", "no_speech", "revised" or "cleared"."""
     channel: builtins.int
     def __init__(
         self,
@@ -243,6 +261,106 @@ class Word(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["end", b"end", "probability", b"probability", "start", b"start", "word", b"word"]) -> None: ...
 
 global___Word = Word
+
+@typing.final
+class SpeechStarted(google.protobuf.message.Message):
+    """Sent at once, so it may come before the text of earlier turns. Turns count from 0, and times are
+    seconds of the request's audio.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TURN_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    turn: builtins.int
+    time: builtins.float
+    def __init__(
+        self,
+        *,
+        turn: builtins.int = ...,
+        time: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["time", b"time", "turn", b"turn"]) -> None: ...
+
+global___SpeechStarted = SpeechStarted
+
+@typing.final
+class SpeechStopped(google.protobuf.message.Message):
+    """Sent once the pause has lasted long enough. `time` is where that pause began."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TURN_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    turn: builtins.int
+    time: builtins.float
+    def __init__(
+        self,
+        *,
+        turn: builtins.int = ...,
+        time: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["time", b"time", "turn", b"turn"]) -> None: ...
+
+global___SpeechStopped = SpeechStopped
+
+@typing.final
+class Committed(google.protobuf.message.Message):
+    """The turn takes no more audio. Its last segments, and then its Turn, follow."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TURN_FIELD_NUMBER: builtins.int
+    CLEARED_FIELD_NUMBER: builtins.int
+    turn: builtins.int
+    cleared: builtins.bool
+    """Clear ended it."""
+    def __init__(
+        self,
+        *,
+        turn: builtins.int = ...,
+        cleared: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cleared", b"cleared", "turn", b"turn"]) -> None: ...
+
+global___Committed = Committed
+
+@typing.final
+class Turn(google.protobuf.message.Message):
+    """A turn's last event. Deltas and segments belong to the first turn that has not had this one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    LANGUAGE_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
+    CLEARED_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    start: builtins.float
+    end: builtins.float
+    text: builtins.str
+    """Its segments, joined."""
+    language: builtins.str
+    cleared: builtins.bool
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        start: builtins.float = ...,
+        end: builtins.float = ...,
+        text: builtins.str = ...,
+        language: builtins.str = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        cleared: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cleared", b"cleared", "end", b"end", "id", b"id", "language", b"language", "start", b"start", "text", b"text", "warnings", b"warnings"]) -> None: ...
+
+global___Turn = Turn
 
 @typing.final
 class Done(google.protobuf.message.Message):

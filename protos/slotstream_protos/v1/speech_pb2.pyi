@@ -53,6 +53,7 @@ class _EncodingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     ENCODING_PCM_S16LE: _Encoding.ValueType  # 1
     ENCODING_PCM_F32LE: _Encoding.ValueType  # 2
     ENCODING_MULAW: _Encoding.ValueType  # 3
+    ENCODING_ALAW: _Encoding.ValueType  # 4
 
 class Encoding(_Encoding, metaclass=_EncodingEnumTypeWrapper): ...
 
@@ -61,6 +62,7 @@ ENCODING_UNSPECIFIED: Encoding.ValueType  # 0
 ENCODING_PCM_S16LE: Encoding.ValueType  # 1
 ENCODING_PCM_F32LE: Encoding.ValueType  # 2
 ENCODING_MULAW: Encoding.ValueType  # 3
+ENCODING_ALAW: Encoding.ValueType  # 4
 global___Encoding = Encoding
 
 @typing.final
@@ -240,22 +242,56 @@ class StreamingTranscribeRequest(google.protobuf.message.Message):
 
     CONFIG_FIELD_NUMBER: builtins.int
     CHUNK_FIELD_NUMBER: builtins.int
+    COMMIT_FIELD_NUMBER: builtins.int
+    CLEAR_FIELD_NUMBER: builtins.int
     chunk: builtins.bytes
     @property
     def config(self) -> global___StreamingConfig:
         """First, and only once."""
 
+    @property
+    def commit(self) -> global___Commit:
+        """For live audio only."""
+
+    @property
+    def clear(self) -> global___Clear: ...
     def __init__(
         self,
         *,
         config: global___StreamingConfig | None = ...,
         chunk: builtins.bytes = ...,
+        commit: global___Commit | None = ...,
+        clear: global___Clear | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "config", b"config", "message", b"message"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "config", b"config", "message", b"message"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["config", "chunk"] | None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "clear", b"clear", "commit", b"commit", "config", b"config", "message", b"message"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "clear", b"clear", "commit", b"commit", "config", b"config", "message", b"message"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["config", "chunk", "commit", "clear"] | None: ...
 
 global___StreamingTranscribeRequest = StreamingTranscribeRequest
+
+@typing.final
+class Commit(google.protobuf.message.Message):
+    """Ends the turn here, and makes its text final."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Commit = Commit
+
+@typing.final
+class Clear(google.protobuf.message.Message):
+    """Ends the turn here, and discards what of its audio has no segment yet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Clear = Clear
 
 @typing.final
 class StreamingConfig(google.protobuf.message.Message):
@@ -285,7 +321,9 @@ global___StreamingConfig = StreamingConfig
 
 @typing.final
 class FileMode(google.protobuf.message.Message):
-    """The chunks, joined, are a file. Work begins when the input closes."""
+    """The chunks, joined, are a file. Work begins when the input closes, except for a WebM, Ogg or
+    fragmented MP4 of no stated size that arrives as slowly as it is recorded: that is live audio.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -305,23 +343,56 @@ global___FileMode = FileMode
 
 @typing.final
 class LiveMode(google.protobuf.message.Message):
-    """The chunks are raw samples of one channel, transcribed as they arrive."""
+    """The chunks are transcribed as they arrive. They are raw samples of one channel, or a WebM, Ogg
+    or fragmented MP4, which is known by its first bytes and states its own rate and encoding.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SAMPLE_RATE_FIELD_NUMBER: builtins.int
     ENCODING_FIELD_NUMBER: builtins.int
+    COMMITTED_TEXT_FIELD_NUMBER: builtins.int
+    INTERIM_RESULTS_FIELD_NUMBER: builtins.int
+    TURN_EVENTS_FIELD_NUMBER: builtins.int
+    SILENCE_SECONDS_FIELD_NUMBER: builtins.int
+    MANUAL_TURNS_FIELD_NUMBER: builtins.int
+    VAD_THRESHOLD_FIELD_NUMBER: builtins.int
     sample_rate: builtins.int
     """Default 16000."""
     encoding: global___Encoding.ValueType
+    committed_text: builtins.bool
+    """Sends a word only once it is settled, and never retracts it. A window is then one segment."""
+    interim_results: builtins.bool
+    """Default true. False: no text before it is final, which takes far less compute."""
+    turn_events: builtins.bool
+    """Adds SpeechStarted, SpeechStopped, Committed and Turn to the events."""
+    silence_seconds: builtins.float
+    """The pause that ends speech, and with it the turn: 0.1 to 10. Default 0.9, or 0.8 for Canary."""
+    manual_turns: builtins.bool
+    """Only Commit, Clear and the end of the input end a turn."""
+    vad_threshold: builtins.float
+    """The VAD's probability from which sound is speech. Default 0.25; raise it in a noisy room."""
     def __init__(
         self,
         *,
         sample_rate: builtins.int | None = ...,
         encoding: global___Encoding.ValueType = ...,
+        committed_text: builtins.bool = ...,
+        interim_results: builtins.bool | None = ...,
+        turn_events: builtins.bool = ...,
+        silence_seconds: builtins.float | None = ...,
+        manual_turns: builtins.bool = ...,
+        vad_threshold: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_sample_rate", b"_sample_rate", "sample_rate", b"sample_rate"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_sample_rate", b"_sample_rate", "encoding", b"encoding", "sample_rate", b"sample_rate"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_interim_results", b"_interim_results", "_sample_rate", b"_sample_rate", "_silence_seconds", b"_silence_seconds", "_vad_threshold", b"_vad_threshold", "interim_results", b"interim_results", "sample_rate", b"sample_rate", "silence_seconds", b"silence_seconds", "vad_threshold", b"vad_threshold"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_interim_results", b"_interim_results", "_sample_rate", b"_sample_rate", "_silence_seconds", b"_silence_seconds", "_vad_threshold", b"_vad_threshold", "committed_text", b"committed_text", "encoding", b"encoding", "interim_results", b"interim_results", "manual_turns", b"manual_turns", "sample_rate", b"sample_rate", "silence_seconds", b"silence_seconds", "turn_events", b"turn_events", "vad_threshold", b"vad_threshold"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_interim_results", b"_interim_results"]) -> typing.Literal["interim_results"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_sample_rate", b"_sample_rate"]) -> typing.Literal["sample_rate"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_silence_seconds", b"_silence_seconds"]) -> typing.Literal["silence_seconds"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_vad_threshold", b"_vad_threshold"]) -> typing.Literal["vad_threshold"] | None: ...
 
 global___LiveMode = LiveMode

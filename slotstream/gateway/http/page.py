@@ -16,7 +16,7 @@ from slotstream.client.messages import read
 from slotstream.client.options import (
     TranscribeOptions,
     evict_request,
-    live_mode,
+    live_config,
     transcribe_options,
 )
 from slotstream.client.reports import Eviction, ReplicaStats, RunningRequest, Slot
@@ -110,9 +110,10 @@ async def _transcribe_live(socket: WebSocket, gateway: Gateway) -> None:
     caller = authenticate(socket, gateway, hello.key)
     names = ("model", "language", "task", "target_language", "prompt")
     async with gateway.reserve("live"):
-        options = transcribe_options({name: hello.options.get(name) for name in names})
-        mode = live_mode(hello.sample_rate, "pcm_f32le")
-    async with aclosing(gateway.transcribe_live(caller, options, mode, _samples(socket))) as events:
+        options = {name: hello.options.get(name) for name in names}
+        config = live_config(hello.sample_rate, "pcm_f32le", options)
+    events = gateway.transcribe_live(caller, config.options, config.live, _samples(socket))
+    async with aclosing(events):
         async for event in events:
             await socket.send_json(replies.event_json(event))
 

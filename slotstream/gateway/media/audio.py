@@ -100,7 +100,7 @@ class AudioReader:
         track = self._track
         clock = Clock(track.format, track.origin)
         stored = track.stream.codec_context.name.startswith(("pcm_", "wavpack"))
-        run: _Run | _Pcm16Run | None = None
+        run: FrameRun | _Pcm16Run | None = None
         for frame in frames:
             if isinstance(frame, Lost):
                 clock.expect_a_gap()
@@ -114,7 +114,7 @@ class AudioReader:
                 self._note_damage(self._seconds + clock.position)
             clock.position += pause + length
             if round(self._seconds + clock.position, 3) > self._max_seconds:
-                raise self._too_long()
+                raise too_long(self._max_seconds)
             if run and (pause or isinstance(frame, Lost) or not run.takes(frame)):
                 yield from run.end()
                 run = None
@@ -130,17 +130,16 @@ class AudioReader:
 
     def _check_stated_duration(self) -> None:
         if self._track.is_longer_than(self._max_seconds - self._seconds):
-            raise self._too_long()
-
-    def _too_long(self) -> SlotstreamError:
-        return invalid(
-            f"the recording is longer than the limit (max_audio_seconds) of {self._max_seconds:g} s"
-        )
+            raise too_long(self._max_seconds)
 
     def _note_damage(self, seconds: float) -> None:
         places = self._damaged_at
         if len(places) <= _PLACES_NAMED and (not places or seconds > places[-1] + 1):
             places.append(seconds)
+
+
+def too_long(limit: float) -> SlotstreamError:
+    return invalid(f"the recording is longer than the limit (max_audio_seconds) of {limit:g} s")
 
 
 def _peek(
@@ -157,7 +156,7 @@ def _peek(
     raise invalid("cannot read the audio: the file has a header, but is empty of sound")
 
 
-class _Run:
+class FrameRun:
     """Unbroken frames of one rate, format and layout, turned into the reader's channels."""
 
     def __init__(self, first: av.AudioFrame, channels: int, *, stored: bool) -> None:
@@ -181,11 +180,15 @@ class _Run:
         self._held.write(frame)
         # Resampling costs by the call more than by the sample.
         if self._held.samples >= _BATCH_SECONDS * frame.sample_rate:
+            yield from self.drain()
+
+    def drain(self) -> Iterator[Samples]:
+        if self._held.samples:
             yield from map(self._fit, self._resampler.resample(self._held.read()))
 
     def end(self) -> Iterator[Samples]:
-        rest = self._resampler.resample(self._held.read()) if self._held.samples else []
-        yield from map(self._fit, rest + self._resampler.resample(None))
+        yield from self.drain()
+        yield from map(self._fit, self._resampler.resample(None))
 
     def _fit(self, samples: Samples) -> Samples:
         samples = mute_nonsense(samples, stored=self._stored)
@@ -219,9 +222,9 @@ class _Pcm16Run:
             yield from_pcm16(held)
 
 
-def _start_run(first: av.AudioFrame, channels: int, *, stored: bool) -> _Run | _Pcm16Run:
+def _start_run(first: av.AudioFrame, channels: int, *, stored: bool) -> FrameRun | _Pcm16Run:
     plain = channels == 1 and _Pcm16Run.takes(first)
-    return _Pcm16Run() if plain else _Run(first, channels, stored=stored)
+    return _Pcm16Run() if plain else FrameRun(first, channels, stored=stored)
 
 
 def _kind(frame: av.AudioFrame) -> tuple[int, str, av.AudioLayout]:

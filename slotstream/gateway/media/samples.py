@@ -97,6 +97,7 @@ _ENCODINGS = {
     speech_pb2.ENCODING_PCM_S16LE: ("pcm_s16le", 2),
     speech_pb2.ENCODING_PCM_F32LE: ("pcm_f32le", 4),
     speech_pb2.ENCODING_MULAW: ("pcm_mulaw", 1),
+    speech_pb2.ENCODING_ALAW: ("pcm_alaw", 1),
 }
 
 
@@ -108,7 +109,7 @@ class PcmDecoder:
             rates = f"from {MIN_SAMPLE_RATE} to {MAX_SAMPLE_RATE}"
             raise invalid(f"sample_rate must be {rates}, not {sample_rate}")
         if encoding not in _ENCODINGS:
-            raise invalid(f"encoding must be PCM_S16LE, PCM_F32LE or MULAW, not {encoding}")
+            raise invalid(f"encoding must be PCM_S16LE, PCM_F32LE, MULAW or ALAW, not {encoding}")
         codec, self._width = _ENCODINGS[encoding]
         decoder = av.CodecContext.create(codec, "r")
         assert isinstance(decoder, av.AudioCodecContext)

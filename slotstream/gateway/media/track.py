@@ -90,13 +90,18 @@ def seconds_of(packet: AudioPacket) -> float:
     return max(float((packet.duration or 0) * packet.time_base), 0)
 
 
-def _open_container(upload: Upload) -> InputContainer:
-    options = {
+def container_options() -> dict[str, str]:
+    """Returns the options with which FFmpeg opens nothing but the sound that it is given."""
+    return {
         "protocol_whitelist": "none",
         "format_whitelist": _FORMATS,
         # Or else probing would decode video and cover art, of any size.
         "codec_whitelist": _audio_decoders(),
     }
+
+
+def _open_container(upload: Upload) -> InputContainer:
+    options = container_options()
     if re.match(_MONO_PCM_WAV, upload.peek(0, 24), re.S):
         # FFmpeg searches a WAV's first packets for DTS, which poses only as stereo. That takes
         # longer than decoding, whose cost goes by the packet.

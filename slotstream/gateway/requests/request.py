@@ -57,6 +57,7 @@ class Request:
     def __post_init__(self) -> None:
         self.admitted_at = time.monotonic()
         self.uploaded_at: float | None = None  # stays None for live audio
+        self.live = self.kind == "live"  # A file that arrives as it is recorded becomes so too.
         self.tokens = 0
         self.audio_seconds = 0.0
         # Why the request must end, once that is decided. It takes no further lease.
@@ -73,7 +74,7 @@ class Request:
     def state(self) -> str:
         """The state of its most advanced window."""
         states = {lease.state for lease in self._leases} | ({"queued"} if self._unrouted else set())
-        idle = "uploading" if self.uploaded_at is None and self.kind != "live" else "reading"
+        idle = "uploading" if self.uploaded_at is None and not self.live else "reading"
         return next((state for state in _LEASE_STATES if state in states), idle)
 
     def count_audio(self, seconds: float) -> None:
@@ -98,7 +99,7 @@ class Request:
 
     @contextlib.asynccontextmanager
     async def lease(
-        self, media: bytes, sequences: int = 1, full: bool = False, reuse: bool = True
+        self, media: bytes, sequences: int = 1, full: bool = False
     ) -> AsyncIterator[ReplicaLease]:
         """Routes the window, and waits for one cross slot and `sequences` self slots."""
         if sequences > (self.model.max_sequences or sequences):
@@ -106,7 +107,7 @@ class Request:
                 f"the request needs {sequences} sequences at once, "
                 f"and {self.model.name} holds {self.model.max_sequences}"
             )
-        key = self._media_key(media, full) if reuse and self.settings.reuse else b""
+        key = self._media_key(media, full) if self.settings.reuse and not self.live else b""
         queued_at = time.monotonic()
         self._unrouted += 1
         try:
@@ -115,7 +116,7 @@ class Request:
             self._unrouted -= 1
         if self.error:
             raise self.error
-        urgent = self.kind == "live"
+        urgent = self.live
         slots = LeaseRequest(request_id=self.id, sequences=sequences, media_key=key, urgent=urgent)
         encode = EncodeRequest(media=media, full=full, urgent=urgent)
         lease = ReplicaLease(replica, slots, encode, self._count_tokens)

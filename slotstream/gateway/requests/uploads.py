@@ -5,12 +5,14 @@ import contextlib
 import errno
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator
-from typing import BinaryIO, cast
+from typing import BinaryIO, TypeVar, cast
 
 import grpc
 
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.settings import Settings
+
+T = TypeVar("T")
 
 # The largest file in one message. The message may be a little larger, for its options.
 MAX_MESSAGE_BYTES = 32 << 20
@@ -37,7 +39,7 @@ def check_size(size: int, settings: Settings) -> None:
         raise invalid(f"the file is larger than the limit of {limit:,} bytes (max_upload_bytes)")
 
 
-async def with_timeout(chunks: AsyncIterator[bytes], seconds: float) -> AsyncGenerator[bytes, None]:
+async def with_timeout(chunks: AsyncIterator[T], seconds: float) -> AsyncGenerator[T, None]:
     """The same chunks, unless one takes too long. Empty ones do not count as progress."""
     while True:
         try:

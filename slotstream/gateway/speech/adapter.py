@@ -1,5 +1,6 @@
 """What the speech pipeline asks of a model family, and the parts that families share."""
 
+import copy
 import math
 import zlib
 from abc import ABC, abstractmethod
@@ -17,7 +18,7 @@ from slotstream.gateway.speech.segments import (
     tighten,
     time_words,
 )
-from slotstream.gateway.speech.windows import Endpointing, Window
+from slotstream.gateway.speech.windows import Endpointing, Prefix, Window
 from slotstream.gateway.text.detokenizer import decode_text
 from slotstream_protos.internal.decoder_pb2 import Finish, Probe, SamplingParams
 from slotstream_protos.v1.speech_pb2 import TranscribeOptions
@@ -55,6 +56,10 @@ class WindowResult:
     rest: Window | None = None  # speech that the segments do not reach; it gets another pass
     cut_short: bool = False  # by a token limit, with no way to go on
     interrupted: bool = False  # the rest begins in the middle of a sentence
+
+    def text(self) -> ScoredTokens:
+        tokens = [token for segment in self.segments for token in segment.tokens]
+        return tokens, [logprob for segment in self.segments for logprob in segment.logprobs]
 
 
 class SpeechAdapter(ABC):
@@ -120,19 +125,24 @@ class SpeechAdapter(ABC):
         prompt: list[int],
         params: SamplingParams,
         on_text: Callable[[list[int], list[float]], None] | None = None,
+        prefix: Prefix | None = None,
     ) -> DecodingResult:
-        """Decodes once, and judges the result."""
-        tokens: list[int] = []
-        logprobs: list[float] = []
+        """Decodes once, and judges the result. A `prefix` is part of that, and of its limits."""
+        tokens, logprobs = (list(prefix.tokens), list(prefix.logprobs)) if prefix else ([], [])
+        given, prefix_logprob = prompt + tokens, sum(logprobs)
+        if tokens:
+            params = copy.deepcopy(params)
+            params.max_new_tokens = max(1, params.max_new_tokens - len(tokens))
+            params.min_new_tokens = max(0, params.min_new_tokens - len(tokens))
         finish = Finish()
-        async for response in lease.decode(prompt, params, probe=self.no_speech_probe(prompt)):
+        async for response in lease.decode(given, params, probe=self.no_speech_probe(given)):
             tokens += response.tokens
             logprobs += response.logprobs
             finish = response.finish
             if on_text:
                 on_text(*self.text_only(response.tokens, response.logprobs))
         text = decode_text(self.tokenizer, self.text_only(tokens, logprobs)[0]).strip().encode()
-        avg_logprob = finish.sum_logprob / max(1, len(tokens) + finish.stopped)
+        avg_logprob = (prefix_logprob + finish.sum_logprob) / max(1, len(tokens) + finish.stopped)
         compression_ratio = len(text) / len(zlib.compress(text))
         thresholds = self.options.thresholds
         return DecodingResult(

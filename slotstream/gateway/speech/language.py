@@ -36,6 +36,12 @@ class Language:
         best = self.best()
         return self._options.language is not None or (best is not None and best.weight >= _SETTLED)
 
+    @property
+    def current(self) -> str:
+        """Empty until there has been a guess."""
+        best = self.best()
+        return self._options.language or (best.language if best else "")
+
     def best(self) -> Guess | None:
         weights: dict[str, float] = defaultdict(float)
         for guess in self._guesses.values():
@@ -57,7 +63,7 @@ class Language:
         return best.language
 
     async def guess(self, window: Window, lease: ReplicaLease) -> str:
-        """Detects the language of a partial live window without recording its vote."""
+        """Detects the language of an unfinished live window without recording its vote."""
         if self.settled:
             return await self.of(window, lease)
         guess, best = await self._detect(window, lease), self.best()

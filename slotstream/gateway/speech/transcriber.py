@@ -11,6 +11,7 @@ from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.speech.adapter import DecodingResult, SpeechAdapter, WindowResult
 from slotstream.gateway.speech.language import Language
+from slotstream.gateway.speech.options import SpeechOptions
 from slotstream.gateway.speech.windows import Window, measured
 from slotstream.gateway.text.detokenizer import TranscriptDraft, decode_text
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
@@ -23,6 +24,8 @@ _MAX_CONTEXT_TEMPERATURE = 0.5
 _FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 # The most text that a window's speech can plausibly hold: one long word, and a very fast talker.
 _SPARE_CHARACTERS, _CHARACTERS_PER_SECOND = 12, 25
+# Enough for fast speech in any script. It keeps a loop from holding up live audio's next pass.
+_LIVE_TOKENS_PER_SECOND = 24
 
 _Halves = tuple[Window, Window]  # to transcribe in place of a window whose text was bad
 
@@ -31,6 +34,12 @@ _Halves = tuple[Window, Window]  # to transcribe in place of a window whose text
 class Channel:
     language: Language
     context: list[int]  # the text that prompts the next window
+
+
+def most_live_tokens(options: SpeechOptions, window: Window, prompt: list[int]) -> int:
+    plausible = round(_LIVE_TOKENS_PER_SECOND * max(1.0, window.seconds))
+    wanted = options.params.max_new_tokens or max(plausible, options.params.min_new_tokens)
+    return min(wanted, options.spec.max_target_positions - len(prompt))
 
 
 class Transcriber:
@@ -61,8 +70,8 @@ class Transcriber:
             if isinstance(result, tuple):
                 pending += [await measured(half) for half in reversed(result)]
                 continue
-            tokens = [token for segment in result.segments for token in segment.tokens]
-            draft.show(tokens, [score for segment in result.segments for score in segment.logprobs])
+            tokens, logprobs = result.text()
+            draft.show(tokens, logprobs)
             draft.forget()
             self._update_context(result, tokens)
             send(result)
@@ -87,11 +96,14 @@ class Transcriber:
         adapter, options, channel = self._adapter, self._options, self.channels[window.channel]
         async with self._encoded(window, full=full) as lease:
             language = await channel.language.of(window, lease)
+            language = window.prefix.language if window.prefix else language
             remembered = options.condition_on_previous_text
             context = channel.context + ([] if remembered else prefix_tokens)
             prompt = adapter.prompt(language, context, timestamps=options.timestamps)
             params = adapter.sampling_params(window, prompt)
-            decoded = await adapter.decode(lease, prompt, params, draft.add)
+            if self._request.live and not params.HasField("max_new_tokens"):
+                params.max_new_tokens = most_live_tokens(options, window, prompt)
+            decoded = await adapter.decode(lease, prompt, params, draft.add, window.prefix)
 
             if options.word_timestamps or adapter.may_be_silent(decoded):
                 window = await measured(window)
@@ -108,10 +120,10 @@ class Transcriber:
             if falls_back:
                 if not full:
                     self._request.count_fallback()
-                if adapter.retries_in_halves(window):
+                if adapter.retries_in_halves(window) and not window.prefix:
                     draft.retract("fallback")
                     return window.halves()
-                decoded = await self._fall_back(lease, decoded, params, draft)
+                decoded = await self._fall_back(lease, window, decoded, params, draft)
             return await adapter.make_segments(lease, window, language, decoded, prefix_tokens)
 
     @contextlib.asynccontextmanager
@@ -136,13 +148,14 @@ class Transcriber:
 
     def _is_silent(self, window: Window, decoded: DecodingResult) -> bool:
         """True if the model suspects silence, and `avg_logprob` is low or the VAD agrees."""
-        if window.clear and self._options.thresholds.spare_clear_speech:
+        if window.prefix or (window.clear and self._options.thresholds.spare_clear_speech):
             return False
         return self._adapter.may_be_silent(decoded) and (decoded.unsure or not window.speech)
 
     async def _fall_back(
         self,
         lease: ReplicaLease,
+        window: Window,
         first: DecodingResult,
         params: SamplingParams,
         draft: TranscriptDraft,
@@ -155,7 +168,8 @@ class Transcriber:
                 warmer.seed = (params.seed + step) % 2**64
                 warmer.num_beams, warmer.temperature = 1, temperature
                 draft.retract("fallback")
-                tried.append(await self._adapter.decode(lease, first.prompt, warmer, draft.add))
+                decode = self._adapter.decode
+                tried.append(await decode(lease, first.prompt, warmer, draft.add, window.prefix))
                 if tried[-1].passes:
                     return tried[-1]
         # A loop is very sure of itself, so likelihood counts only among those without one.

@@ -94,10 +94,9 @@ class TranscriptBuilder:
             window=self._window,
         )
 
-    def _check(self, result: WindowResult) -> None:
+    def warning(self, result: WindowResult) -> str | None:
         window, decoded = result.window, result.decoded
         if result.cut_short:
-            self._finish_reason = events_pb2.FINISH_REASON_LENGTH
             problem = "the token limit cut the text short"
         elif result.segments and decoded.repeats:
             problem = "the text repeats itself, and may be wrong"
@@ -108,10 +107,16 @@ class TranscriptBuilder:
         elif not result.segments and window.speech and window.speech_after(0.0) >= _MISSED_SPEECH:
             problem = "there may be speech, but the model gave no text for it"
         else:
-            return
-        if len(self._warnings) == _MAX_WARNINGS:
-            self._further_warnings += 1
-            return
+            return None
         where = f"from {window.start:.1f} to {window.start + window.seconds:.1f} s"
         channel = f" on channel {window.channel}" if self._interleaved else ""
-        self._warnings.append(f"{where}{channel} {problem}")
+        return f"{where}{channel} {problem}"
+
+    def _check(self, result: WindowResult) -> None:
+        if result.cut_short:
+            self._finish_reason = events_pb2.FINISH_REASON_LENGTH
+        if warning := self.warning(result):
+            if len(self._warnings) < _MAX_WARNINGS:
+                self._warnings.append(warning)
+            else:
+                self._further_warnings += 1

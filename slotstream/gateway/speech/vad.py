@@ -1,5 +1,6 @@
 """Finds speech with Silero's voice activity detector."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ FRAME_SECONDS = FRAME / SAMPLE_RATE
 _CONTEXT = 64  # samples of the frame before, which the model sees too
 
 # Lower than Silero's own 0.5, because lost speech costs more than a silent window does.
-_THRESHOLD = 0.25
+THRESHOLD = 0.25
 # A run of frames is speech once its probabilities add up to this: 0.1 s if the model is sure.
 _EVIDENCE = 3.0
 
@@ -81,9 +82,53 @@ class SileroVad:
         return probabilities
 
 
+class SpeechTracker:
+    """Says when speech starts, and when it has stopped for `silence` seconds."""
+
+    def __init__(self, silence: float) -> None:
+        self._silence = round(silence / FRAME_SECONDS)
+        self._speaking = False
+        self._evidence = 0.0  # of the present run
+        # In frames: all so far, the first of the present run, and the one after the last speech.
+        self._frames = self._run_start = self._end = 0
+
+    @property
+    def end(self) -> float:
+        """When speech was last heard."""
+        return self._end * FRAME_SECONDS
+
+    @property
+    def pause(self) -> float:
+        """The seconds since then. A run that may yet turn out to be speech does not count."""
+        return max(0, self._run_start - self._end) * FRAME_SECONDS
+
+    def feed(self, probabilities: Samples) -> Iterator[tuple[bool, float]]:
+        """Yields each change: whether there is speech now, and since when."""
+        for speech, probability in zip(probabilities >= THRESHOLD, probabilities, strict=True):
+            self._frames += 1
+            if not speech:
+                self._evidence, self._run_start = 0.0, self._frames
+                if self._speaking and self._frames - self._end >= self._silence:
+                    self._speaking = False
+                    yield False, self.end
+                continue
+            self._evidence += float(probability)
+            if self._evidence >= _EVIDENCE:
+                self._end = self._frames
+                if not self._speaking:
+                    self._speaking = True
+                    yield True, self._run_start * FRAME_SECONDS
+
+    def interrupt(self) -> bool:
+        """Ends any speech here. Returns whether there was some."""
+        speaking, self._speaking = self._speaking, False
+        self._evidence, self._run_start = 0.0, self._frames
+        return speaking
+
+
 def speech_frames(probabilities: Samples) -> list[tuple[int, int]]:
     """Each run of speech, as its first frame and the frame after its last."""
-    changes = np.diff(probabilities >= _THRESHOLD, prepend=False, append=False)
+    changes = np.diff(probabilities >= THRESHOLD, prepend=False, append=False)
     runs = np.flatnonzero(changes).reshape(-1, 2).tolist()
     return [(start, end) for start, end in runs if probabilities[start:end].sum() >= _EVIDENCE]
 

@@ -1,6 +1,7 @@
 """Cuts a stream of audio into windows at its pauses, holding no more than one window of it."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -20,12 +21,22 @@ _COST_PER_SECOND = 0.06
 
 
 @dataclass(frozen=True)
+class Prefix:
+    """Text that a decoding continues from."""
+
+    language: str
+    tokens: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True)
 class Window:
     samples: Samples
     offset: int  # samples before it in the recording
     channel: int = 0
     speech: tuple[Span, ...] | None = None  # from the window's start; None until measured
     clear: bool = False  # the VAD is sure of some of that speech
+    prefix: Prefix | None = None  # what its text must begin with, since that has been committed
 
     @property
     def start(self) -> float:
@@ -76,10 +87,17 @@ class Endpointing:
     # A pause of this length ends it. From the first to the second, as the window fills.
     pause_when_empty: float
     pause_when_full: float
+    longest_pause: float = math.inf  # a bound on both
+    # A full window is cut at most this far from its end. None: in its last third.
+    cuts_within: float | None = None
+
+    @property
+    def earliest_cut(self) -> float:
+        return self.longest - (self.cuts_within or self.longest / 3)
 
     def pause(self, filled: float) -> float:
         bounds = (self.pause_when_empty, self.pause_when_full)
-        return float(np.interp(filled, (0.0, self.longest), bounds))
+        return min(self.longest_pause, float(np.interp(filled, (0.0, self.longest), bounds)))
 
 
 # Short enough to decode again every second, long enough to give the model some context.
@@ -117,12 +135,11 @@ class Segmenter:
 
     def cut(self) -> Window | None:
         """Ends the unfinished window here, although more audio may follow."""
-        if self.unfinished() is None:
+        if (window := self.unfinished()) is None:
             return None
-        # The VAD has yet to judge the samples of a frame that is not whole.
+        # The VAD has yet to judge a frame that is not whole, so the next window has it too.
         frames = len(self._probabilities)
         length = frames * FRAME if self._measured else len(self._samples)
-        window = self._window(length)
         self._samples, self._probabilities = self._samples[length:], self._probabilities[frames:]
         self.offset += length
         return window
@@ -151,11 +168,11 @@ class Segmenter:
         return self._best_cut(longest // FRAME) if len(self._samples) > longest else None
 
     def _best_cut(self, limit: int) -> int:
-        """The clearest pause in the last third of the window, a late one if several will do."""
+        """The clearest pause near the end of the window, a late one if several will do."""
         unused = np.arange(limit, 0, -1) * FRAME_SECONDS
         # The VAD passes over the short gaps between words; loudness shows them.
         cost = _smooth(self._probabilities[:limit], 7) + _loudness(self._samples, limit)
-        earliest = limit * 2 // 3
+        earliest = int(limit * self._endpointing.earliest_cut / self._endpointing.longest + 1e-6)
         return earliest + int((cost + unused * _COST_PER_SECOND)[earliest:].argmin())
 
     def _window(self, length: int) -> Window:

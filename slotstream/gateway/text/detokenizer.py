@@ -71,14 +71,19 @@ class TranscriptDraft:
 
     def retract(self, reason: str) -> None:
         if self._streamed:
-            self._retract(reason)
+            self.withdraw(reason)
 
     def show(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
         """Makes the text that stands equal to these tokens."""
         if list(tokens[: len(self._tokens)]) != self._tokens:
-            self._retract("revised")
+            self.withdraw("revised")
         shown = len(self._tokens)
         self._add(tokens[shown:], logprobs[shown:])
+
+    def withdraw(self, reason: str) -> None:
+        if self._sent:
+            self._send(Retract(reason=reason, channel=self._channel))
+        self.forget()
 
     def _add(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
         self._tokens += tokens
@@ -86,8 +91,3 @@ class TranscriptDraft:
             self._sent = True
             delta.channel = self._channel
             self._send(delta)
-
-    def _retract(self, reason: str) -> None:
-        if self._sent:
-            self._send(Retract(reason=reason, channel=self._channel))
-        self.forget()

@@ -1,0 +1,113 @@
+"""The text of a window that is still being spoken, and the words of it that have settled."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from slotstream.gateway.replicas.client import ReplicaLost
+from slotstream.gateway.replicas.lease import ReplicaLease
+from slotstream.gateway.requests.request import Request
+from slotstream.gateway.speech.adapter import ScoredTokens, SpeechAdapter, WindowResult
+from slotstream.gateway.speech.segments import TimedWord, group_words
+from slotstream.gateway.speech.transcriber import Channel, most_live_tokens
+from slotstream.gateway.speech.windows import Endpointing, Prefix, Window
+from slotstream_protos.internal.decoder_pb2 import SamplingParams
+
+
+class InterimText:
+    """Decodes a growing window again and again, greedily.
+
+    Words on which two passes agree are settled: later passes continue from them (LocalAgreement).
+    With `committed`, only those are shown, and they stand whatever a later pass finds.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        adapter: SpeechAdapter,
+        channel: Channel,
+        endpointing: Endpointing,
+        committed: bool,
+    ) -> None:
+        self._request = request
+        self._adapter = adapter
+        self._channel = channel
+        self._committed = committed
+        # A word that was heard after this may yet go to the next window.
+        self._settles_until = endpointing.earliest_cut if committed else endpointing.longest
+        self.forget()
+
+    def forget(self, language: str = "") -> None:
+        self._settled = Prefix(language, [], [])
+        self._latest: ScoredTokens = [], []  # begins with the settled tokens
+        self._seconds = 0.0  # of the audio that gave the latest
+
+    def text(self) -> ScoredTokens | None:
+        """Returns what is to be shown, or None if what is on show should stay."""
+        text = (self._settled.tokens, self._settled.logprobs) if self._committed else self._latest
+        return text if text[0] else None
+
+    def continued(self, window: Window) -> Window:
+        """Returns the window with the words that its final text must begin with."""
+        return replace(window, prefix=self._settled) if self._binding else window
+
+    async def read(self, window: Window, wanted: Callable[[], bool]) -> None:
+        # The next pass, or the final one, makes up for one that was lost.
+        with contextlib.suppress(ReplicaLost):
+            async with self._request.lease(window.samples.tobytes()) as lease:
+                if wanted():
+                    await lease.encode()
+                if wanted():
+                    await self._decode(window, lease)
+
+    def revise(self, window: Window, results: Sequence[WindowResult]) -> None:
+        """Takes a final pass, made at a pause, for the latest of its own."""
+        if len(results) == 1 and results[0].segments:
+            self._set_language(self._channel.language.current)
+            self._agree(results[0].text(), window.seconds)
+
+    @property
+    def _binding(self) -> bool:
+        return self._committed and bool(self._settled.tokens)
+
+    def _set_language(self, language: str) -> None:
+        if language != self._settled.language and not self._binding:
+            self.forget(language)
+
+    async def _decode(self, window: Window, lease: ReplicaLease) -> None:
+        adapter, options = self._adapter, self._adapter.options
+        if not self._binding:
+            self._set_language(await self._channel.language.guess(window, lease))
+        settled = self._settled
+        prompt = adapter.prompt(settled.language, self._channel.context, timestamps=False)
+        params = SamplingParams(
+            max_new_tokens=most_live_tokens(options, window, prompt),
+            suppressed=options.params.suppressed,
+        )
+        decoded = await adapter.decode(lease, prompt, params, prefix=settled)
+        if decoded.stopped and not decoded.repeats and not (decoded.no_speech and not self._binding):
+            self._agree(adapter.text_only(decoded.tokens, decoded.logprobs), window.seconds)
+        elif self._binding:
+            self._latest = settled.tokens, settled.logprobs
+        else:
+            self.forget(settled.language)
+
+    def _agree(self, text: ScoredTokens, seconds: float) -> None:
+        (tokens, logprobs), tokenizer = text, self._adapter.tokenizer
+        # The last word may be half of one, its punctuation is a guess, and the model must have
+        # something left to say.
+        words = group_words(tokenizer, tokens)[:-1]
+        pairs = zip(group_words(tokenizer, self._latest[0]), words, strict=False)
+        agreed = itertools.takewhile(lambda pair: _letters(pair[0]) == _letters(pair[1]), pairs)
+        count = sum(word.token_count for _, word in agreed)
+        if self._seconds > self._settles_until:
+            count = 0
+        if tokens[: len(self._settled.tokens)] == self._settled.tokens:
+            count = max(count, len(self._settled.tokens))
+        self._settled = Prefix(self._settled.language, tokens[:count], logprobs[:count])
+        self._latest, self._seconds = text, seconds
+
+
+def _letters(word: TimedWord) -> str:
+    return "".join(filter(str.isalnum, word.text)).casefold()
