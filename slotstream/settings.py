@@ -112,6 +112,9 @@ class Settings(BaseSettings):
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: _Port = Field(50051, description="The gRPC port; 0 takes any free one.")
     http_port: _Port = Field(8000, description="The HTTP port; 0 takes any free one.")
+    wyoming_port: _Port | None = Field(
+        None, description="A port for Home Assistant, which asks for no key. Default: none."
+    )
 
     device: Annotated[DeviceChoice, BeforeValidator(_lower)] = Field(
         "auto", description="Where the models run."
@@ -169,6 +172,12 @@ class Settings(BaseSettings):
     max_image_pixels: PositiveInt = Field(250_000_000, description="The largest image.")
     max_requests: PositiveInt = Field(
         256, description="Requests that a gateway holds, running or queued. More are refused."
+    )
+    max_sockets: PositiveInt = Field(
+        512, description="WebSockets and Wyoming connections that a gateway holds open."
+    )
+    idle_timeout: _Seconds = Field(
+        600, description="Seconds without audio after which such a connection is closed."
     )
     request_timeout: _Seconds | None = Field(
         None, description="Seconds after which a request, unless live, is ended. Default: never."

@@ -129,7 +129,9 @@ def models(
     rows = []
     for m in served:
         kind = f"{m.kind} (default)" if m.is_default else m.kind
-        aliases, abilities = ", ".join(m.aliases), ", ".join(m.abilities)
+        # OpenAI's newer names would fill the screen. They go with whisper-1.
+        names = [name for name in m.aliases if not name.startswith("gpt-")]
+        aliases, abilities = ", ".join(names), ", ".join(m.abilities)
         rows.append([m.name, kind, aliases, m.ready_replicas, m.limits.max_beams, abilities])
     print_table(["Model", "Kind", "Also called", ">Replicas", ">Beams", "Abilities"], rows)
 

@@ -50,7 +50,8 @@ def transcribe(
     skip_existing: flags.SkipExisting = False,
     concurrency: flags.Concurrency = 8,
     live: Annotated[
-        bool, Option("--live", help="Read mono samples, WebM or Ogg from -, and print as it is spoken.")
+        bool,
+        Option("--live", help="Read mono samples, WebM or Ogg from -, and print as it is spoken."),
     ] = False,
     sample_rate: Annotated[int, Option(metavar="HZ", help="Of --live samples.")] = 16000,
     encoding: Annotated[

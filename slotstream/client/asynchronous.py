@@ -14,7 +14,13 @@ from typing import Self, Unpack
 
 from slotstream.client.blocking import Client
 from slotstream.client.connection import DEFAULT_ADDRESS, Call, Tls
-from slotstream.client.options import CaptionOptions, Encoding, EvictOptions, LiveOptions, TranscribeOptions
+from slotstream.client.options import (
+    CaptionOptions,
+    Encoding,
+    EvictOptions,
+    LiveOptions,
+    TranscribeOptions,
+)
 from slotstream.client.reports import Eviction, Model, RunningRequest, Slot, Stats
 from slotstream.client.results import Caption, Collector, Event, Transcript
 from slotstream.client.uploads import Audio, Clear, Commit, LiveInput, Picture, sendable

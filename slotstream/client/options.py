@@ -104,7 +104,10 @@ def live_config(
 ) -> speech_pb2.StreamingConfig:
     fields = _given(options, LiveOptions)
     mode = {name: fields.pop(name) for name in fields.keys() & _LiveMode.__annotations__}
-    mode |= {"sample_rate": sample_rate, "encoding": _enum(speech_pb2.Encoding, "encoding", encoding)}
+    mode |= {
+        "sample_rate": sample_rate,
+        "encoding": _enum(speech_pb2.Encoding, "encoding", encoding),
+    }
     with _checked():
         live = speech_pb2.LiveMode(**mode)
     return speech_pb2.StreamingConfig(options=transcribe_options(fields), live=live)

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 import grpc
+from tokenizers import Tokenizer
 
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway import vision
@@ -26,8 +27,8 @@ from slotstream.gateway.requests.tasks import MemoryBudget
 from slotstream.gateway.requests.uploads import MAX_OPTIONS_BYTES
 from slotstream.gateway.speech import recorder
 from slotstream.gateway.speech.adapter import SpeechAdapter
-from slotstream.gateway.speech.listener import LiveInput
 from slotstream.gateway.speech.file import transcribe_file
+from slotstream.gateway.speech.listener import LiveInput
 from slotstream.gateway.speech.live import transcribe_live
 from slotstream.settings import Settings
 from slotstream_protos.v1.admin_pb2 import ReplicaStats
@@ -66,7 +67,7 @@ class Gateway:
         self._folder = folder  # of the gateways that share its ports
         self._peers = Peers(token, folder)
         self._metrics = Metrics([model.name for model in registry], self._replica_stats)
-        self._admission = Admission(settings.max_requests, self._metrics)
+        self._admission = Admission(settings.max_requests, settings.max_sockets, self._metrics)
         self.own_requests = OwnRequests(name, self._admission, self._router, self._metrics)
         self.admin = Admin(self.own_requests, self._peers, self._router, registry)
 
@@ -79,6 +80,10 @@ class Gateway:
         Ask for the request's first event right after it, before anyone else can take the place.
         """
         return self._admission.reserve(kind)
+
+    def open_socket(self) -> contextlib.AbstractContextManager[None]:
+        """Counts a connection that may stay open between requests, or refuses it."""
+        return self._admission.open_socket()
 
     def transcribe(
         self, caller: Caller, options: TranscribeOptions, chunks: _Chunks, size: int | None = None
@@ -96,13 +101,14 @@ class Gateway:
         work = functools.partial(transcribe_live, mode=mode, inputs=inputs)
         return self._serve(caller, "live", options, None, work)
 
-    async def check(self, options: TranscribeOptions) -> SpeechAdapter:
+    async def check(self, options: TranscribeOptions) -> None:
         """Raises what a request with these options would be refused with."""
         _check_length(options)
         model = self._registry.find(options.model, "speech")
-        adapter = await asyncio.to_thread(ADAPTERS[model.spec.family], model, options)
-        assert isinstance(adapter, SpeechAdapter)
-        return adapter
+        await asyncio.to_thread(ADAPTERS[model.spec.family], model, options)
+
+    def tokenizer(self, speech_model: str) -> Tokenizer:
+        return self._registry.find(speech_model, "speech").tokenizer
 
     def caption(
         self, caller: Caller, options: CaptionOptions, chunks: _Chunks, size: int | None = None

@@ -14,7 +14,17 @@ from slotstream.gateway.requests.uploads import MAX_MESSAGE_BYTES
 from slotstream.settings import ModelEntry, Settings
 from slotstream_protos.v1 import models_pb2
 
-_OPENAI_NAME = "whisper-1"
+# Each means the default speech model, so that OpenAI's clients need only a new base URL.
+_OPENAI_NAMES = (
+    "whisper-1",
+    "gpt-transcribe",
+    "gpt-4o-transcribe",
+    "gpt-4o-mini-transcribe",
+    "gpt-4o-mini-transcribe-2025-12-15",
+    "gpt-live-transcribe",
+    "gpt-realtime-whisper",
+)
+_OPENAI_DIARIZER = "gpt-4o-transcribe-diarize"
 
 
 @dataclass(eq=False)
@@ -43,8 +53,8 @@ class ModelRegistry:
         for entry, model in zip(entries, self._models, strict=True):
             if not Path(entry.source).expanduser().is_dir():  # Callers are not told our paths.
                 self._by_name.setdefault(entry.source, model)
-        if "speech" in self._defaults:
-            self._by_name.setdefault(_OPENAI_NAME, self._defaults["speech"])
+        for name in _OPENAI_NAMES if "speech" in self._defaults else ():
+            self._by_name.setdefault(name, self._defaults["speech"])
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models)
@@ -55,6 +65,9 @@ class ModelRegistry:
             model = self._by_name.get(name.strip())
         else:
             model = next((model for model in self if model.spec.kind == kind), None)
+        if model is None and name == _OPENAI_DIARIZER:
+            reason = "no model here tells speakers apart; use gpt-4o-transcribe"
+            raise SlotstreamError(grpc.StatusCode.NOT_FOUND, f"{name} is not served: {reason}")
         if model is None:
             missing = f"model {name[:100]!r} is not" if name else f"no {kind} model is"
             served = ", ".join(model.name for model in self)

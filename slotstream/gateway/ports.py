@@ -1,4 +1,4 @@
-"""Opens the two public ports, with or without TLS."""
+"""Opens the public ports, with or without TLS."""
 
 import contextlib
 import os
@@ -11,7 +11,11 @@ import grpc
 import uvicorn
 
 from model_runtime.config import StartupError
-from slotstream.gateway.requests.uploads import MAX_MESSAGE_BYTES, MAX_OPTIONS_BYTES
+from slotstream.gateway.requests.uploads import (
+    MAX_APPEND_BYTES,
+    MAX_MESSAGE_BYTES,
+    MAX_OPTIONS_BYTES,
+)
 from slotstream.settings import Settings
 
 GRPC_OPTIONS = [
@@ -32,9 +36,15 @@ def join_address(host: str, port: int) -> str:
     return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def bind(host: str, port: int, flag: str, *, shared: bool = False) -> socket.socket:
+def public_ports(settings: Settings) -> dict[str, int]:
+    """Returns the ports to listen on, by the name of their setting."""
+    ports = {name: getattr(settings, name) for name in ("port", "http_port", "wyoming_port")}
+    return {name: port for name, port in ports.items() if port is not None}
+
+
+def bind(host: str, port: int, setting: str, *, shared: bool = False) -> socket.socket:
     """Returns a listening socket. A `shared` one joins the others on a `reserved` port."""
-    with _naming_the_cause(host, port, flag):
+    with _naming_the_cause(host, port, setting):
         listener = socket.create_server(
             (host.strip("[]"), port), family=_family(host), backlog=1024, reuse_port=shared
         )
@@ -45,15 +55,15 @@ def bind(host: str, port: int, flag: str, *, shared: bool = False) -> socket.soc
 
 @contextlib.contextmanager
 def reserved(settings: Settings) -> Iterator[Settings]:
-    """Holds both ports for several gateways to share, and gives the settings with their numbers.
+    """Holds the ports for several gateways to share, and gives the settings with their numbers.
 
     Nothing listens on the holding sockets, so they get no connections. They refuse another server
     even while no gateway is there.
     """
     host, numbers = settings.host, {}
     with contextlib.ExitStack() as held:
-        for name, flag in ("port", "--port"), ("http_port", "--http-port"):
-            with _naming_the_cause(host, port := getattr(settings, name), flag):
+        for name, port in public_ports(settings).items():
+            with _naming_the_cause(host, port, name):
                 holder = held.enter_context(socket.socket(_family(host)))
                 # Only for the bind, which a last run's closing connections would otherwise fail.
                 holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -70,14 +80,14 @@ def _family(host: str) -> socket.AddressFamily:
 
 
 @contextlib.contextmanager
-def _naming_the_cause(host: str, port: int, flag: str) -> Iterator[None]:
+def _naming_the_cause(host: str, port: int, setting: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
         raise StartupError(
             f"cannot listen on {join_address(host, port)}: {cause.lower()}; "
-            f"choose another {flag} or --host"
+            f"choose another --{setting.replace('_', '-')} or --host"
         ) from error
 
 
@@ -98,7 +108,7 @@ def add_grpc_port(server: grpc.aio.Server, settings: Settings, *, shared: bool) 
     """Makes the server listen, and returns its address."""
     port = settings.port
     if not shared:  # gRPC names no cause when it fails, and cannot take over a socket.
-        with bind(settings.host, port, "--port") as listener:
+        with bind(settings.host, port, "port") as listener:
             port = listener.getsockname()[1]
     address = join_address(settings.host, port)
     try:
@@ -124,6 +134,13 @@ class HttpServer(uvicorn.Server):
                 log_level="warning",  # Below this it logs URLs, in which a client may put its key.
                 access_log=False,
                 timeout_graceful_shutdown=2,
+                # Longer than clients and load balancers keep a connection, or they would send a
+                # request just as we close it.
+                timeout_keep_alive=130,
+                ws_max_size=MAX_APPEND_BYTES * 4 // 3 + (1 << 20),  # base64, and the event's JSON
+                ws_per_message_deflate=False,  # It gains little on audio, and costs the gateway.
+                # A pong waits behind audio, which is left unread while a replica is away.
+                ws_ping_timeout=settings.replica_timeout + 30,
             )
         )
 

@@ -39,7 +39,7 @@ async def start_gateway(
     """Returns once it listens. It is ready later, when its directory lists ready replicas.
 
     `name` must be unique in the cluster, and `peer_host` an address of this machine that the
-    other gateways can reach. Gateways with the same `folder` share their two ports.
+    other gateways can reach. Gateways with the same `folder` share their ports.
     """
     ports.check_tls(settings)
     configure_pillow(settings.max_image_pixels)
@@ -57,6 +57,7 @@ async def start_gateway(
 class RunningGateway:
     address: str
     http_address: str
+    wyoming_address: str  # only with its port
 
     def __init__(self, gateway: Gateway, directory: Directory, *, shares_ports: bool) -> None:
         settings = gateway.settings
@@ -75,6 +76,7 @@ class RunningGateway:
         names = [service.full_name for service in rpc.SERVICES]
         reflection.enable_server_reflection([*names, health.SERVICE_NAME], self._grpc)
         self._http = ports.HttpServer(create_app(gateway), settings)
+        self._extras = contextlib.AsyncExitStack()
         self._peer_server: grpc.aio.Server | None = None
         self._peer_address = ""
         self._reported: dict[str, bool] = {}
@@ -120,6 +122,7 @@ class RunningGateway:
         await self._report_health()
         self._http.should_exit = True
         await asyncio.gather(self._grpc.stop(_DELIVERY_SECONDS), asyncio.wait([self._http_task]))
+        await self._extras.aclose()
         if self._peer_server:
             await self._peer_server.stop(None)
         await self.gateway.close()
@@ -128,11 +131,25 @@ class RunningGateway:
 
     async def _listen(self) -> None:
         settings, shared = self.gateway.settings, self._shares_ports
-        http_port = ports.bind(settings.host, settings.http_port, "--http-port", shared=shared)
+        http_port = ports.bind(settings.host, settings.http_port, "http_port", shared=shared)
         self.http_address = ports.join_address(settings.host, http_port.getsockname()[1])
         self._http_task = spawn(self._http.serve([http_port]), "HTTP", self._break)
         self.address = ports.add_grpc_port(self._grpc, settings, shared=shared)
         await self._grpc.start()
+        if settings.wyoming_port is not None:
+            from slotstream.gateway.wyoming import WyomingServer
+
+            listener = ports.bind(
+                settings.host, settings.wyoming_port, "wyoming_port", shared=shared
+            )
+            self.wyoming_address = ports.join_address(settings.host, listener.getsockname()[1])
+            wyoming = WyomingServer(self.gateway)
+            await wyoming.start(listener)
+            self._extras.push_async_callback(wyoming.stop)
+            log.warning(
+                "Wyoming is on %s. It has no keys and no TLS: whoever reaches it can transcribe.",
+                self.wyoming_address,
+            )
 
     async def _keep_exchanging(self) -> None:
         while not self._stopped:

@@ -1,4 +1,4 @@
-"""Gateways that run in workers, and several of them on the two ports of one machine."""
+"""Gateways that run in workers, and several of them on the ports of one machine."""
 
 import asyncio
 import contextlib

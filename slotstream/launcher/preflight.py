@@ -1,8 +1,10 @@
 """Resolves the settings and checks the machine before any worker starts, without torch."""
 
 import asyncio
+import contextlib
 import ctypes
 import functools
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -27,8 +29,11 @@ _PRIVATE_BUNDLE_CPUS = 0.001
 
 def check_surroundings(settings: Settings) -> None:
     """Checks ports, TLS and Redis, which the gateway would do only after the downloads."""
-    with ports.bind(settings.host, settings.port, "--port"):
-        ports.bind(settings.host, settings.http_port, "--http-port").close()
+    with contextlib.ExitStack() as bound:
+        for name, port in ports.public_ports(settings).items():
+            bound.enter_context(ports.bind(settings.host, port, name))
+    if settings.wyoming_port is not None and importlib.util.find_spec("wyoming") is None:
+        raise StartupError("--wyoming-port needs an extra: pip install 'slotstream[wyoming]'")
     ports.check_tls(settings)
     if settings.redis_url:
         asyncio.run(_check_redis(settings.redis_url))

@@ -11,7 +11,7 @@ def test_reserved_ports_admit_gateways_but_no_other_server_even_before_one_liste
     with ports.reserved(load_settings(port=0, http_port=0)) as settings:
         assert len({0, settings.port, settings.http_port}) == 3
         with pytest.raises(StartupError, match="already in use; choose another --port"):
-            ports.bind(settings.host, settings.port, "--port")
+            ports.bind(settings.host, settings.port, "port")
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection((settings.host, settings.port))
         for listener in [ports.bind(settings.host, settings.port, "", shared=True) for _ in "ab"]:

@@ -1,11 +1,11 @@
 """Internal: the HTTP port, a thin layer over the gateway's own calls, keys and limits."""
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, HTTPException, Response, WebSocket
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from slotstream.gateway.core import Gateway
-from slotstream.gateway.http import errors, openai, page
+from slotstream.gateway.http import errors, openai, page, realtime
 
 
 def create_app(gateway: Gateway) -> FastAPI:
@@ -14,7 +14,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.state.gateway = gateway
     app.add_middleware(errors.CancelOnDisconnect)
     errors.install(app)
-    for router in (openai.router, page.router):
+    for router in (openai.router, realtime.router, page.router):
         app.include_router(router)
 
     @app.api_route("/healthz", methods=["GET", "HEAD"])
@@ -32,5 +32,9 @@ def create_app(gateway: Gateway) -> FastAPI:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(gateway.metrics_text(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.websocket("/{_:path}")
+    async def unknown(socket: WebSocket) -> None:
+        raise HTTPException(404, "there is no WebSocket here; OpenAI's is at /v1/realtime")
 
     return app

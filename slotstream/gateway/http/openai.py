@@ -10,6 +10,7 @@ import grpc
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from pydantic import Field
+from tokenizers import Tokenizer
 
 from slotstream import subtitles
 from slotstream.client.messages import read
@@ -28,13 +29,15 @@ from slotstream.gateway.http.access import TheCaller, TheGateway
 from slotstream.gateway.http.errors import BadField
 from slotstream.gateway.requests.results import collect_caption, collect_transcript
 from slotstream.gateway.speech.options import language_code, language_name
+from slotstream_protos.v1 import events_pb2
 from slotstream_protos.v1.events_pb2 import Event
 
 _Format = Literal["json", "text", "srt", "vtt", "verbose_json"]
 _Granularities = Sequence[Literal["word", "segment"]]
 _LineWidth = Annotated[int, Field(ge=2, le=1000)]
-# OpenAI's fields that whisper-1 cannot honour either.
-_REFUSED = ("include", "known_speaker_names", "known_speaker_references")
+_Include = Sequence[Literal["logprobs"]]
+# OpenAI's fields for telling speakers apart.
+_REFUSED = ("known_speaker_names", "known_speaker_references")
 
 router = APIRouter()
 
@@ -69,10 +72,16 @@ async def _answer(
     if streamed and format not in ("json", "text"):
         raise BadField("response_format", f"must be json or text when streaming, not {format}")
     _take_openai_fields(form, format, options)
+    tokenizer = None
+    if form.take("include", _Include):
+        if format not in ("json", "verbose_json") and not streamed:
+            raise BadField("include", "needs response_format json or verbose_json")
+        tokenizer = gateway.tokenizer(options["model"] or "")
 
     events = gateway.transcribe(caller, transcribe_options(options), form.chunks(), form.size)
     if streamed:
-        return await replies.stream(events, _FinalText().translate, cleanup, form.warnings())
+        translate = _FinalText(tokenizer).translate
+        return await replies.stream(events, translate, cleanup, form.warnings())
     transcript = read(Transcript, await collect_transcript(events))
     response: Response
     match format:
@@ -84,10 +93,9 @@ async def _answer(
         case "vtt":
             text = subtitles.to_vtt(transcript.segments, max_line_width=line_width)
             response = Response(text, media_type="text/vtt")
-        case "json":
-            response = JSONResponse(_brief(transcript))
         case _:
-            response = JSONResponse(_verbose(transcript, options))
+            body = _brief(transcript) if format == "json" else _verbose(transcript, options)
+            response = JSONResponse(body | _logprobs(tokenizer, transcript.segments))
     warnings = transcript.warnings + form.warnings()
     return replies.with_headers(response, transcript.request_id, warnings)
 
@@ -108,7 +116,21 @@ def _take_openai_fields(form: forms.Form, format: str, options: dict[str, Any]) 
 
 def _brief(transcript: Transcript) -> replies.Json:
     usage = {"type": "duration", "seconds": math.ceil(transcript.duration)}
-    return {"text": transcript.text, "usage": usage}
+    return {"text": transcript.text, "languages": _languages(transcript.language), "usage": usage}
+
+
+def _languages(code: str) -> list[replies.Json]:
+    return [{"code": code}] if code else []
+
+
+def _logprobs(
+    tokenizer: Tokenizer | None, segments: Sequence[Segment | events_pb2.Segment]
+) -> replies.Json:
+    """Returns the field `logprobs`, if there is a tokenizer to make it with."""
+    if tokenizer is None:
+        return {}
+    scored = (replies.token_logprobs(tokenizer, s.tokens, s.logprobs) for s in segments)
+    return {"logprobs": [entry for entries in scored for entry in entries]}
 
 
 def _verbose(transcript: Transcript, options: dict[str, Any]) -> replies.Json:
@@ -135,16 +157,23 @@ def _segment(segment: Segment) -> replies.Json:
 class _FinalText:
     """OpenAI's events cannot take text back, so its deltas are our segments."""
 
-    def __init__(self) -> None:
-        self._parts: list[str] = []
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._segments: list[events_pb2.Segment] = []
 
     def translate(self, event: Event) -> replies.Json | None:
         if event.HasField("done"):
-            text, warnings = "".join(self._parts).rstrip(), list(event.done.warnings)
-            return {"type": "transcript.text.done", "text": text, "warnings": warnings}
-        if delta := event.segment.text if self._parts else event.segment.text.lstrip():
-            self._parts.append(delta)
-            return {"type": "transcript.text.delta", "delta": delta}
+            return {
+                "type": "transcript.text.done",
+                "text": "".join(segment.text for segment in self._segments).strip(),
+                "languages": _languages(event.done.language),
+                "warnings": list(event.done.warnings),
+                **_logprobs(self._tokenizer, self._segments),
+            }
+        if delta := event.segment.text if self._segments else event.segment.text.lstrip():
+            self._segments.append(event.segment)
+            logprobs = _logprobs(self._tokenizer, [event.segment])
+            return {"type": "transcript.text.delta", "delta": delta, **logprobs}
         return None
 
 

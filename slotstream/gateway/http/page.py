@@ -92,8 +92,8 @@ class _Hello(BaseModel):
 @router.websocket("/page/live")
 async def live(socket: WebSocket, gateway: TheGateway) -> None:
     """A hello, binary messages of float32 samples, then a text message; events as JSON out."""
-    await socket.accept()
-    with suppress(WebSocketDisconnect):
+    with gateway.open_socket(), suppress(WebSocketDisconnect):
+        await socket.accept()
         try:
             await _transcribe_live(socket, gateway)
         except (SlotstreamError, HTTPException) as error:

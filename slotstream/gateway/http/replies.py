@@ -1,5 +1,6 @@
 """Turns a request's events into a response: whole, or as server-sent events."""
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack
@@ -9,10 +10,13 @@ from urllib.parse import quote
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
+from tokenizers import Tokenizer
 
 from slotstream.client.messages import read_event
 from slotstream.errors import SlotstreamError
 from slotstream.gateway.http import errors
+from slotstream.gateway.requests.tasks import cancel
+from slotstream.gateway.text.detokenizer import token_texts
 from slotstream_protos.v1.events_pb2 import Event
 
 Json = dict[str, Any]
@@ -20,6 +24,8 @@ Json = dict[str, Any]
 # Proxies refuse a response whose headers pass 4 kB.
 _WARNINGS_IN_HEADERS = 4
 _WARNING_CHARACTERS = 500
+# Load balancers close a connection that has been quiet for a minute.
+HEARTBEAT_SECONDS = 15.0
 
 
 def event_json(message: Event) -> Json:
@@ -27,6 +33,14 @@ def event_json(message: Event) -> Json:
     event = read_event(message)
     assert event is not None
     return {"type": message.WhichOneof("event"), **asdict(event)}
+
+
+def token_logprobs(
+    tokenizer: Tokenizer, tokens: Sequence[int], logprobs: Sequence[float]
+) -> list[Json]:
+    """Returns OpenAI's `logprobs`."""
+    pairs = zip(token_texts(tokenizer, tokens), logprobs, strict=True)
+    return [{"token": text, "logprob": lp, "bytes": list(text.encode())} for text, lp in pairs]
 
 
 def with_headers(response: Response, request_id: str, warnings: Sequence[str]) -> Response:
@@ -44,22 +58,44 @@ async def stream(
     warnings: Sequence[str],
 ) -> Response:
     cleanup.push_async_callback(events.aclose)
-    # The event after Started shows that the media could be read. Until then, an error can still
-    # have its own HTTP status.
-    first = [await anext(events), await anext(events)]
+    started = await anext(events)
+    beats = _with_heartbeats(events)
+    cleanup.push_async_callback(beats.aclose)
+    # The event after Started shows that the media could be read. Until then, or the first
+    # heartbeat, an error can still have its own HTTP status.
+    second = await anext(beats)
+
+    def frame(event: Event | None) -> str:
+        return _frame(translate(event)) if event else ": waiting\n\n"
 
     async def body() -> AsyncIterator[str]:
-        for event in first:
-            yield _frame(translate(event))
+        yield frame(started) + frame(second)
         try:
-            async for event in events:
-                yield _frame(translate(event))
+            async for event in beats:
+                yield frame(event)
         except SlotstreamError as error:
             yield _frame({"type": "error", **errors.describe(error)[1]})
 
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     response = StreamingResponse(body(), headers=headers, media_type="text/event-stream")
-    return with_headers(response, first[0].started.request_id, warnings)
+    return with_headers(response, started.started.request_id, warnings)
+
+
+async def _with_heartbeats(events: AsyncIterator[Event]) -> AsyncGenerator[Event | None, None]:
+    """The same events, and None at a steady interval: not every event is sent on."""
+    now = asyncio.get_running_loop().time
+    due = now() + HEARTBEAT_SECONDS
+    while True:
+        upcoming = asyncio.ensure_future(anext(events, None))
+        try:
+            while not (await asyncio.wait([upcoming], timeout=due - now()))[0]:
+                yield None
+                due = now() + HEARTBEAT_SECONDS
+        finally:
+            await cancel(upcoming)
+        if (event := upcoming.result()) is None:
+            return
+        yield event
 
 
 def _frame(data: Json | None) -> str:

@@ -5,7 +5,7 @@ import contextlib
 import re
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
 
 import grpc
 
@@ -54,11 +54,13 @@ class Arrival:
 
 
 class Admission:
-    def __init__(self, capacity: int, metrics: Metrics) -> None:
+    def __init__(self, capacity: int, max_sockets: int, metrics: Metrics) -> None:
         self.runs: dict[str, RequestTask] = {}
         self.arrivals: set[Arrival] = set()
         self.draining = False
         self._capacity = capacity
+        self._max_sockets = max_sockets
+        self._sockets = 0
         self._metrics = metrics
         metrics.running.set_function(lambda: len(self.runs))
 
@@ -80,6 +82,19 @@ class Admission:
         if arrival.error:
             raise arrival.error
 
+    @contextlib.contextmanager
+    def open_socket(self) -> Iterator[None]:
+        self._check_open()
+        if self._sockets >= self._max_sockets:
+            self._metrics.refused.inc()
+            message = f"{self._sockets} sockets are open, which is the limit (max_sockets)"
+            raise SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        self._sockets += 1
+        try:
+            yield
+        finally:
+            self._sockets -= 1
+
     def start(self, request: Request, pipeline: AsyncGenerator[Event, None]) -> RequestTask:
         if request.id in self.runs:
             raise already_running(request.id)
@@ -99,9 +114,12 @@ class Admission:
         error = SlotstreamError(grpc.StatusCode.UNAVAILABLE, "the server shut down; try again")
         await stop_all([*self.arrivals, *self.runs.values()], error)
 
-    def _check_room(self) -> None:
+    def _check_open(self) -> None:
         if self.draining:
             raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
+
+    def _check_room(self) -> None:
+        self._check_open()
         if len(self.runs) + len(self.arrivals) >= self._capacity:
             self._metrics.refused.inc()
             message = f"the queue is full, with {self._capacity} requests; try again shortly"

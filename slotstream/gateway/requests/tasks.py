@@ -73,7 +73,7 @@ class MediaCalls(contextlib.ExitStack):
         super().__exit__(None, None, None)
 
 
-async def cancel(*tasks: asyncio.Task[None]) -> None:
+async def cancel(*tasks: asyncio.Task[Any]) -> None:
     """Returns once the tasks have ended, and so have released their leases."""
     for task in tasks:
         task.cancel()

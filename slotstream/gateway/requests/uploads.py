@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # The largest file in one message. The message may be a little larger, for its options.
 MAX_MESSAGE_BYTES = 32 << 20
+# The most audio in one event of a socket, which is OpenAI's limit.
+MAX_APPEND_BYTES = 15 << 20
 # Far more than a model can read, and little enough to tokenise at once.
 MAX_OPTIONS_BYTES = 64 << 10
 # Up to this much stays in memory.

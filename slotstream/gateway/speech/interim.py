@@ -86,7 +86,11 @@ class InterimText:
             suppressed=options.params.suppressed,
         )
         decoded = await adapter.decode(lease, prompt, params, prefix=settled)
-        if decoded.stopped and not decoded.repeats and not (decoded.no_speech and not self._binding):
+        if (
+            decoded.stopped
+            and not decoded.repeats
+            and not (decoded.no_speech and not self._binding)
+        ):
             self._agree(adapter.text_only(decoded.tokens, decoded.logprobs), window.seconds)
         elif self._binding:
             self._latest = settled.tokens, settled.logprobs

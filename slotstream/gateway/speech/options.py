@@ -9,23 +9,27 @@ from slotstream.gateway.models import ServedModel
 from slotstream.gateway.text.sampling_params import read_sampling_params
 from slotstream_protos.v1 import speech_pb2
 
-# Each language's code, then its English names and other codes.
+# Each language's code, then its English names and other codes, those of ISO 639-3 among them.
 _TABLE = """
-    af/afrikaans am/amharic ar/arabic as/assamese az/azerbaijani ba/bashkir be/belarusian
-    bg/bulgarian bn/bengali/bangla bo/tibetan br/breton bs/bosnian ca/catalan/valencian cs/czech
-    cy/welsh da/danish de/german el/greek en/english es/spanish/castilian et/estonian eu/basque
-    fa/persian/farsi fi/finnish fo/faroese fr/french gl/galician gu/gujarati ha/hausa
-    haw/hawaiian he/hebrew/iw hi/hindi hr/croatian ht/haitian-creole/haitian hu/hungarian
-    hy/armenian id/indonesian is/icelandic it/italian ja/japanese jw/javanese/jv ka/georgian
-    kk/kazakh km/khmer kn/kannada ko/korean la/latin lb/luxembourgish/letzeburgesch ln/lingala
-    lo/lao lt/lithuanian lv/latvian mg/malagasy mi/maori mk/macedonian ml/malayalam mn/mongolian
-    mr/marathi ms/malay mt/maltese my/myanmar/burmese ne/nepali nl/dutch/flemish nn/nynorsk
-    no/norwegian/nb oc/occitan pa/punjabi/panjabi pl/polish ps/pashto/pushto pt/portuguese
-    ro/romanian/moldovan/moldavian ru/russian sa/sanskrit sd/sindhi si/sinhala/sinhalese
-    sk/slovak sl/slovenian sn/shona so/somali sq/albanian sr/serbian su/sundanese sv/swedish
-    sw/swahili ta/tamil te/telugu tg/tajik th/thai tk/turkmen tl/tagalog/filipino/fil tr/turkish
-    tt/tatar uk/ukrainian ur/urdu uz/uzbek vi/vietnamese yi/yiddish yo/yoruba yue/cantonese
-    zh/chinese/mandarin/cmn
+    af/afrikaans/afr am/amharic/amh ar/arabic/ara as/assamese/asm az/azerbaijani/aze ba/bashkir/bak
+    be/belarusian/bel bg/bulgarian/bul bn/bengali/bangla/ben bo/tibetan/bod br/breton/bre
+    bs/bosnian/bos ca/catalan/valencian/cat cs/czech/ces cy/welsh/cym da/danish/dan de/german/deu
+    el/greek/ell en/english/eng es/spanish/castilian/spa et/estonian/est eu/basque/eus
+    fa/persian/farsi/fas fi/finnish/fin fo/faroese/fao fr/french/fra gl/galician/glg gu/gujarati/guj
+    ha/hausa/hau haw/hawaiian he/hebrew/iw/heb hi/hindi/hin hr/croatian/hrv
+    ht/haitian-creole/haitian/hat hu/hungarian/hun hy/armenian/hye id/indonesian/ind
+    is/icelandic/isl it/italian/ita ja/japanese/jpn jw/javanese/jv/jav ka/georgian/kat kk/kazakh/kaz
+    km/khmer/khm kn/kannada/kan ko/korean/kor la/latin/lat lb/luxembourgish/letzeburgesch/ltz
+    ln/lingala/lin lo/lao lt/lithuanian/lit lv/latvian/lav mg/malagasy/mlg mi/maori/mri
+    mk/macedonian/mkd ml/malayalam/mal mn/mongolian/mon mr/marathi/mar ms/malay/msa mt/maltese/mlt
+    my/myanmar/burmese/mya ne/nepali/nep nl/dutch/flemish/nld nn/nynorsk/nno no/norwegian/nb/nor/nob
+    oc/occitan/oci pa/punjabi/panjabi/pan pl/polish/pol ps/pashto/pushto/pus pt/portuguese/por
+    ro/romanian/moldovan/moldavian/ron ru/russian/rus sa/sanskrit/san sd/sindhi/snd
+    si/sinhala/sinhalese/sin sk/slovak/slk sl/slovenian/slv sn/shona/sna so/somali/som
+    sq/albanian/sqi sr/serbian/srp su/sundanese/sun sv/swedish/swe sw/swahili/swa/swh ta/tamil/tam
+    te/telugu/tel tg/tajik/tgk th/thai/tha tk/turkmen/tuk tl/tagalog/filipino/fil/tgl tr/turkish/tur
+    tt/tatar/tat uk/ukrainian/ukr ur/urdu/urd uz/uzbek/uzb vi/vietnamese/vie yi/yiddish/yid
+    yo/yoruba/yor yue/cantonese zh/chinese/mandarin/cmn/zho
 """
 _CODES = {name: entry.split("/")[0] for entry in _TABLE.split() for name in entry.split("/")}
 _NAMES = {entry.split("/")[0]: entry.split("/")[1].replace("-", " ") for entry in _TABLE.split()}

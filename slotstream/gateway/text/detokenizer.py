@@ -49,6 +49,12 @@ def decode_text(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
     return text.replace(_BROKEN, "")
 
 
+def token_texts(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
+    """Returns each token's text. A character that takes several belongs to the last of them."""
+    stream = DecodeStream(skip_special_tokens=True)
+    return [(stream.step(tokenizer, token) or "").replace(_BROKEN, "") for token in tokens]
+
+
 class TranscriptDraft:
     """Sends a window's provisional text as deltas. Unless `streamed`, only `show` changes it."""
 

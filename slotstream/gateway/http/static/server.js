@@ -22,6 +22,8 @@ export async function upload(path, file, fields, signal, onEvent) {
   for (let part = await reader.read(); !part.done; part = await reader.read()) {
     const frames = (unread + part.value).split("\n\n");
     unread = frames.pop();
-    for (const frame of frames) onEvent(JSON.parse(frame.slice("data: ".length)));
+    for (const frame of frames) {
+      if (frame.startsWith("data: ")) onEvent(JSON.parse(frame.slice("data: ".length)));
+    }
   }
 }
