@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# LiveKit and Pipecat, which the tests drive. Their pins differ from ours.
+AGENTS := .venv-agents/.installed
 # Two files at a time: much of a test's time is one core compiling, importing or waiting.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -14,15 +16,20 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+$(AGENTS): tests/agents/requirements.txt
+	test -x .venv-agents/bin/python || $(PYTHON) -m venv .venv-agents
+	.venv-agents/bin/pip install --quiet --no-compile --requirement $<
+	touch $@
+
 demo: install
 	$(BIN)/slotstream transcribe samples/speech.flac
 	$(BIN)/slotstream caption samples/photo.jpg
 
 # The checks of the CUDA path are among these tests.
-test: lint system-packages
+test: lint system-packages $(AGENTS)
 	$(PYTEST) -m 'not gpu and not slow' $(PYTEST_ARGS)
 
-test-all: lint system-packages
+test-all: lint system-packages $(AGENTS)
 	$(PYTEST) $(PYTEST_ARGS)
 
 lint: install

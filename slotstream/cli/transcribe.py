@@ -1,7 +1,7 @@
 """`slotstream transcribe`."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, cast
 
 from typer import Argument, BadParameter, Option
 
@@ -51,7 +51,7 @@ def transcribe(
     concurrency: flags.Concurrency = 8,
     live: Annotated[
         bool,
-        Option("--live", help="Read mono samples, WebM or Ogg from -, and print as it is spoken."),
+        Option("--live", help="Read mono samples, WebM or Ogg from -, as they come."),
     ] = False,
     sample_rate: Annotated[int, Option(metavar="HZ", help="Of --live samples.")] = 16000,
     encoding: Annotated[
@@ -121,7 +121,7 @@ def transcribe(
     if live:
         if recordings != ["-"] or output_dir or skip_existing:
             raise BadParameter("--live reads standard input (-) and writes standard output")
-        paced = LiveOptions(**options, silence_seconds=silence_seconds)
+        paced = cast(LiveOptions, {**options, "silence_seconds": silence_seconds})
         transcribe_live(target, sample_rate, encoding.value, paced, formatter)
         return
     work = batch.FileTask(

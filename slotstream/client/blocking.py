@@ -78,7 +78,7 @@ class Client:
         encoding: Encoding = "pcm_s16le",
         **options: Unpack[LiveOptions],
     ) -> Events:
-        """Yields text while mono samples, or a WebM or Ogg, arrive. Another thread reads `chunks`."""
+        """Yields text while mono samples, WebM or Ogg arrive. Another thread reads `chunks`."""
         yield from _events(self._connection.transcribe_live(chunks, sample_rate, encoding, options))
 
     def caption(self, image: Picture, **options: Unpack[CaptionOptions]) -> Caption:

@@ -51,6 +51,16 @@ def pcm16(samples):
     return (np.clip(samples, -1, 32_767 / 32_768) * 32_768).round().astype("<i2").tobytes()
 
 
+def two_turns():
+    """Each sentence, and a pause after it."""
+    return np.concatenate([silence(0.5), clip_a(), silence(1.5), clip_b(), silence(1.5)])
+
+
+def raw(samples, format="s16le", rate=24_000):
+    """Samples without a header, as "s16le", "mulaw" or "alaw"."""
+    return audio_bytes(samples, format, f"pcm_{format}", rate)
+
+
 @dataclass
 class Track:
     """`samples` are [samples] or [channels, samples] at 16 kHz, and are stored at `rate`."""

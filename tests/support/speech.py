@@ -2,6 +2,7 @@
 
 import functools
 import json
+import queue
 import re
 
 import numpy as np
@@ -9,10 +10,31 @@ import numpy as np
 from model_runtime.checkpoint import open_checkpoint
 from slotstream import Retract, Segment, TextDelta
 from slotstream.gateway.media.audio import AudioReader
-from tests.support.media import audio_bytes
+from tests.support.media import audio_bytes, pcm16
 
 A = "the morning train left the station in heavy rain"
 B = "nobody on board seemed to mind because the coffee was hot and the view was beautiful"
+
+
+class Microphone:
+    def __init__(self, client, **options):
+        self._chunks = queue.SimpleQueue()
+        self._stream = client.transcribe_live(iter(self._chunks.get, None), timeout=120, **options)
+        self.events = [next(self._stream)]
+
+    def say(self, samples, until=None):
+        self.send(pcm16(samples), until)
+
+    def send(self, item, until=None):
+        self._chunks.put(item)
+        while until:
+            self.events.append(next(self._stream))
+            if isinstance(self.events[-1], until):
+                return
+
+    def close(self):
+        self._chunks.put(None)
+        self.events += self._stream
 
 
 @functools.cache

@@ -153,14 +153,14 @@ class Listener:
             return None
         self._early_at = began
         window = self._segmenter.unfinished()
-        return window and Pass("early", window)
+        return Pass("early", window) if window else None
 
     def _grown(self, growth: float) -> Pass | None:
         if not self.interim_results or self.seconds - self._decoded_to <= growth:
             return None
         window = self._segmenter.unfinished()
         if window is None or window.speech is None:
-            return window and Pass("interim", window)
+            return Pass("interim", window) if window else None
         # The model makes things up from the first syllable, and nothing from a further pause.
         begun = window.seconds - window.speech[0].start > growth / 2
         spoken = window.speech_after(self._decoded_to - window.start) > 0

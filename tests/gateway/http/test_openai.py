@@ -1,13 +1,17 @@
 """The official SDK, with only its base URL changed."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
 
 import numpy as np
 import openai
 import pytest
+from openai.types import AudioModel
 
 from slotstream import Client, to_srt, to_vtt
+from slotstream.gateway.http import replies
 from tests.support.media import SPEECH, audio_bytes, noise, speech
 from tests.support.stack import eventually
 
@@ -34,6 +38,44 @@ def expected(speech_client):
 @pytest.fixture(scope="module")
 def lecture():
     return "lecture.wav", audio_bytes(np.tile(speech(), 60))
+
+
+@pytest.mark.parametrize("model", [m for m in get_args(AudioModel) if "diarize" not in m])
+def test_each_model_that_the_sdk_names_is_the_default_one(create, expected, model):
+    assert create(model=model).text == expected.text
+
+
+def test_logprobs_spell_the_text_whole_and_streamed(create, expected):
+    whole = create(include=["logprobs"])
+    *deltas, done = create(include=["logprobs"], stream=True)
+    ours = [logprob for segment in expected.segments for logprob in segment.logprobs]
+    for entries in whole.logprobs, done.logprobs, [e for d in deltas for e in d.logprobs]:
+        assert "".join(entry.token for entry in entries).strip() == expected.text
+        assert bytes(int(b) for e in entries for b in e.bytes).decode().strip() == expected.text
+        assert [entry.logprob for entry in entries] == pytest.approx(ours, abs=1e-3)
+    assert create().logprobs is None
+
+
+def test_the_answer_names_its_language_and_three_letter_codes_are_taken(create):
+    assert [language.code for language in create().languages] == ["en"]
+    assert [language.code for language in list(create(stream=True))[-1].languages] == ["en"]
+    assert create(languages=["deu", "eng"], keywords=["coffee"]).languages[0].code == "en"
+    assert create(language="spa", extra_body={"max_new_tokens": 4}).languages[0].code == "es"
+
+
+def test_a_stream_that_waits_gets_headers_and_heartbeats(serve, wired, expected, monkeypatch):
+    monkeypatch.setattr(replies, "HEARTBEAT_SECONDS", 0.05)
+    api = serve([wired])
+    api.evict(idle=True)
+    wired.encoder.pause()
+    with sdk(api.server) as client:
+        asked = {"file": SPEECH, "model": "whisper-1", "stream": True}
+        events = client.audio.transcriptions.create(**asked)
+        with client.audio.transcriptions.with_streaming_response.create(**asked) as raw:
+            assert list(itertools.islice(filter(None, raw.iter_lines()), 3)) == [": waiting"] * 3
+        wired.encoder.resume()
+        assert list(events)[-1].text == expected.text
+    api.server.wait_idle()
 
 
 def test_each_format_holds_the_same_transcript(create, expected):
@@ -98,7 +140,8 @@ def test_models_are_listed_under_every_name(speech_server):
 @pytest.mark.parametrize(
     ("fields", "status", "param", "cause"),
     [
-        ({"model": "gpt-4o-transcribe"}, 404, None, "served: tiny"),
+        ({"model": "gpt-4o"}, 404, None, "served: tiny"),
+        ({"model": "gpt-4o-transcribe-diarize"}, 404, None, "speakers"),
         ({"file": ("a.mp3", b"")}, 400, None, "empty"),
         ({"file": ("a.mp3", b""), "stream": True}, 400, None, "empty"),
         ({"language": "klingon"}, 400, None, "klingon"),
@@ -107,7 +150,9 @@ def test_models_are_listed_under_every_name(speech_server):
         ({"response_format": "diarized_json"}, 400, "response_format", "verbose_json"),
         ({"response_format": "srt", "stream": True}, 400, "response_format", "streaming"),
         ({"timestamp_granularities": ["word"]}, 400, "timestamp_granularities", "verbose_json"),
-        ({"include": ["logprobs"]}, 400, "include", "not supported"),
+        ({"include": ["emotions"]}, 400, "include", "logprobs"),
+        ({"include": ["logprobs"], "response_format": "srt"}, 400, "include", "json"),
+        ({"known_speaker_names": ["Ann"]}, 400, "known_speaker_names", "not supported"),
     ],
 )
 def test_errors_have_openais_statuses_and_bodies(create, fields, status, param, cause):

@@ -1,7 +1,6 @@
 """Live audio through gRPC, on whisper-tiny. Input waits for events, and not for the clock."""
 
 import asyncio
-import queue
 
 import grpc
 import numpy as np
@@ -10,26 +9,8 @@ import pytest
 from slotstream import Client, Retract, Segment, SlotstreamError, TextDelta
 from slotstream_protos.v1.speech_pb2 import LiveMode, TranscribeOptions
 from tests.support.media import RATE, clip_a, clip_b, noise, pcm16, silence, speech
-from tests.support.speech import A, B, final_text, of_type, plain
+from tests.support.speech import A, B, Microphone, final_text, of_type, plain
 from tests.support.stack import eventually
-
-
-class Microphone:
-    def __init__(self, client, **options):
-        self._chunks = queue.SimpleQueue()
-        self._stream = client.transcribe_live(iter(self._chunks.get, None), timeout=120, **options)
-        self.events = [next(self._stream)]
-
-    def say(self, samples, until=None):
-        self._chunks.put(pcm16(samples))
-        while until:
-            self.events.append(next(self._stream))
-            if isinstance(self.events[-1], until):
-                return
-
-    def close(self):
-        self._chunks.put(None)
-        self.events += self._stream
 
 
 def test_text_comes_during_speech_and_is_final_at_pauses(speech_client, speech_server):

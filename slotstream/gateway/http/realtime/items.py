@@ -92,7 +92,7 @@ class Items:
     def _delta(self, delta: TextDelta) -> Json:
         text = delta.text if self._has_text else delta.text.lstrip()
         self._has_text = True
-        event = self._about(self._turn, "delta") | {"delta": text}
+        event: Json = self._about(self._turn, "delta") | {"delta": text}
         if self._tokenizer:
             event["logprobs"] = token_logprobs(self._tokenizer, delta.token_ids, delta.logprobs)
             self._logprobs += event["logprobs"]

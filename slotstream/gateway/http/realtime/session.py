@@ -31,7 +31,7 @@ _EAGERNESS = {"high": 0.4, "medium": 0.7, "auto": 0.7, "low": 1.2}
 
 class AudioFormat(BaseModel):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
-    rate: int = Field(24_000, ge=8_000, le=48_000)
+    rate: int = Field(default=24_000, ge=8_000, le=48_000)
 
     @property
     def sample_rate(self) -> int:
@@ -52,9 +52,9 @@ class _Transcription(BaseModel):
 
 class TurnDetection(BaseModel):
     type: Literal["server_vad", "semantic_vad"] = "server_vad"
-    threshold: float = Field(0.5, ge=0, le=1)
-    prefix_padding_ms: int = Field(300, ge=0, le=60_000)
-    silence_duration_ms: int = Field(500, ge=0, le=3_600_000)
+    threshold: float = Field(default=0.5, ge=0, le=1)
+    prefix_padding_ms: int = Field(default=300, ge=0, le=60_000)
+    silence_duration_ms: int = Field(default=500, ge=0, le=3_600_000)
     eagerness: Literal["low", "medium", "high", "auto"] = "auto"
 
     @property
