@@ -99,7 +99,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--limit", type=int, metavar="N", help="only N files of each folder: a quick check")
     add("--tail-clips", type=int, default=Data.tail_clips, metavar="N", help="the size of `tail`")
     add("--avx2", action="store_true", help="keep every program, the peers too, to AVX2")
-    add("--against", type=Path, metavar="FOLDER", help="another checkout: `start`, `gateway`")
+    add("--against", type=Path, metavar="FOLDER", help="another checkout, to compare with")
     arguments = parser.parse_args()
     arguments.results = arguments.results or (AVX2_FILE if arguments.avx2 else DEFAULT_FILE)
     if arguments.against and not (arguments.against / "slotstream/__main__.py").is_file():

@@ -4,17 +4,29 @@ Deltas carry no times. So the text on show is matched, after every event, agains
 the same audio whose words have times.
 """
 
+import asyncio
 import bisect
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from difflib import SequenceMatcher
 
+from benchmarks.audio import RATE, Samples, to_pcm
 from benchmarks.scoring import plain_words
 from slotstream import Event, Retract, Segment, TextDelta, Word
 
 # Seconds since the audio began, and the event that came then.
 TimedEvent = tuple[float, Event]
 _CONTEXT_WORDS = 30
+_CHUNK_SAMPLES = RATE // 10
+
+
+async def paced(samples: Samples, began: float) -> AsyncIterator[bytes]:
+    """Like a microphone, gives each chunk when its last sample is due."""
+    for start in range(0, len(samples), _CHUNK_SAMPLES):
+        chunk = samples[start : start + _CHUNK_SAMPLES]
+        await asyncio.sleep(began + (start + len(chunk)) / RATE - time.monotonic())
+        yield to_pcm(chunk)
 
 
 def word_lags(spoken: Sequence[Word], events: Sequence[TimedEvent]) -> list[float]:

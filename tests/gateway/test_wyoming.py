@@ -20,7 +20,7 @@ from tests.support.stack import eventually
 
 @pytest.fixture(scope="module")
 def served(stack):
-    with stack.gateway(stack.models[:1], wyoming_port=0, api_keys=["not asked for"]) as server:
+    with stack.gateway(stack.models[:1], wyoming_port=0, api_keys=["unasked"]) as server:
         yield server
 
 

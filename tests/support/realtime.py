@@ -14,7 +14,7 @@ class Socket:
     """Events are named by the last word of their type. `events` has all that were read."""
 
     def __init__(self, server, query="", path="/v1/realtime", **options):
-        self.wire = connect(f"ws://{server.http_address}{path}?{query}", **options)
+        self.wire = connect(f"ws://{server.http_address}{path}?{query}", **options).__enter__()
         self.events = []
         self.until("created")
 

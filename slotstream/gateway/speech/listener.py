@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import grpc
 import numpy as np
 
 from model_runtime.config import SAMPLE_RATE
@@ -108,11 +107,8 @@ class Listener:
                         await self._catch_up()
                     self._heard.set()
                 await self._hear_all(self._decoder.flush())
-        except SlotstreamError as error:
-            if error.code == grpc.StatusCode.CANCELLED:
-                self._ended.clear()
-            else:
-                self._finish_speech(end_turn=True)
+        except SlotstreamError:
+            self._finish_speech(end_turn=True)
             raise
         else:
             self._finish_speech(end_turn=True)

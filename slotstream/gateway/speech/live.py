@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass
 
-from slotstream.errors import invalid
+import grpc
+
+from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.requests.tasks import cancel
 from slotstream.gateway.speech.adapter import SpeechAdapter, WindowResult
@@ -60,19 +62,29 @@ class LiveTranscriber:
         self._turn = Turn() if mode.turn_events else None
 
     async def events(self, inputs: AsyncIterator[LiveInput]) -> AsyncGenerator[Event, None]:
-        listening = asyncio.create_task(self._listener.listen(inputs))
+        listening = asyncio.create_task(self._listen(inputs))
         working = asyncio.create_task(self._work())
         working.add_done_callback(lambda _: self._outbox.put_nowait(None))
         try:
             while (event := await self._outbox.get()) is not None:
                 yield event
                 self._outbox.task_done()
-            await working
+            if working.done():
+                working.result()
             await listening
         finally:
             await cancel(listening, working)
         for event in self._transcript.finish(self._listener.seconds, [self._channel.language]):
             yield event
+
+    async def _listen(self, inputs: AsyncIterator[LiveInput]) -> None:
+        """What was said before bad input still gets its text. A caller who left waits for none."""
+        try:
+            await self._listener.listen(inputs)
+        except SlotstreamError as error:
+            if error.code == grpc.StatusCode.CANCELLED:
+                self._outbox.put_nowait(None)
+            raise
 
     async def _work(self) -> None:
         while work := await self._listener.next_work():
