@@ -58,7 +58,7 @@ def transcribe(
         _EncodingChoice, Option(help="Of --live samples.")
     ] = _EncodingChoice.PCM_S16LE,
     silence_seconds: Annotated[
-        float | None, Option(metavar="SECONDS", help="A pause that makes --live text final.")
+        float | None, Option(metavar="SECONDS", help="A shorter pause to make --live text final.")
     ] = None,
     prompt: Annotated[
         str | None, Option(metavar="TEXT", help="Text taken to come before. It sets the style.")
@@ -124,6 +124,8 @@ def transcribe(
         paced = cast(LiveOptions, {**options, "silence_seconds": silence_seconds})
         transcribe_live(target, sample_rate, encoding.value, paced, formatter)
         return
+    if silence_seconds is not None:
+        raise BadParameter("--silence-seconds needs --live")
     work = batch.FileTask(
         stream=lambda client, audio: client.transcribe_stream(audio, **options),
         render=formatter.whole,

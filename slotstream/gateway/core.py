@@ -18,7 +18,7 @@ from slotstream.gateway.cluster.directory import Directory, GatewayRecord
 from slotstream.gateway.cluster.folder import FolderDirectory
 from slotstream.gateway.cluster.peers import Peers
 from slotstream.gateway.families import ADAPTERS
-from slotstream.gateway.models import ModelRegistry
+from slotstream.gateway.models import ModelRegistry, ServedModel
 from slotstream.gateway.replicas.router import Router
 from slotstream.gateway.requests import uploads
 from slotstream.gateway.requests.admission import Admission, already_running, read_request_id
@@ -85,6 +85,10 @@ class Gateway:
         """Counts a connection that may stay open between requests, or refuses it."""
         return self._admission.open_socket()
 
+    def check_open(self) -> None:
+        """Refuses once the gateway is draining."""
+        self._admission.check_open()
+
     def transcribe(
         self, caller: Caller, options: TranscribeOptions, chunks: _Chunks, size: int | None = None
     ) -> _Events:
@@ -104,7 +108,7 @@ class Gateway:
     async def check(self, options: TranscribeOptions) -> None:
         """Raises what a request with these options would be refused with."""
         _check_length(options)
-        model = self._registry.find(options.model, "speech")
+        model = _warm(self._registry.find(options.model, "speech"))
         await asyncio.to_thread(ADAPTERS[model.spec.family], model, options)
 
     def tokenizer(self, speech_model: str) -> Tokenizer:
@@ -167,10 +171,8 @@ class Gateway:
     ) -> _Events:
         _check_length(options)
         uploads.check_size(size or 0, self.settings)
-        model = self._registry.find(options.model, "vision" if kind == "caption" else "speech")
-        if model.max_sequences is None:
-            message = f"{model.name} is warming up; try again shortly"
-            raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, message)
+        reads = "vision" if kind == "caption" else "speech"
+        model = _warm(self._registry.find(options.model, reads))
         request_id = read_request_id(options.request_id)
         shared = self.settings, self._memory, self._router, self._metrics
         request = Request(request_id, kind, model, caller, *shared)
@@ -196,6 +198,13 @@ class Gateway:
 
     def _replica_stats(self) -> list[ReplicaStats]:
         return [r.stats for r in self._router.connected()] + self._router.unready_stats()
+
+
+def _warm(model: ServedModel) -> ServedModel:
+    if model.max_sequences is None:
+        message = f"{model.name} is warming up; try again shortly"
+        raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, message)
+    return model
 
 
 def _check_length(options: _Options) -> None:

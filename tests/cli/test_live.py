@@ -52,6 +52,12 @@ def test_a_file_with_a_header_is_refused_and_not_heard_as_noise(live):
     assert b"raw samples" in said
 
 
+def test_a_pause_is_refused_for_a_file():
+    process = command.start("transcribe", "samples/speech.flac", "--silence-seconds", "0.5")
+    assert b"needs --live" in process.communicate()[1]
+    assert process.returncode == 2
+
+
 def test_input_without_speech_is_met_with_the_format_that_was_expected(live):
     printed, said = live().communicate(pcm16(silence(1)))
     assert printed == b""

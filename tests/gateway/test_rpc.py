@@ -78,7 +78,7 @@ def test_a_file_of_the_stated_size_fits_in_one_message(api, reference_tokens):
 def test_models_are_listed_with_their_names_and_limits(api):
     (model,) = api.models.ListModels(models_pb2.ListModelsRequest()).models
     assert (model.name, model.kind, model.is_default) == ("tiny", "speech", True)
-    assert model.aliases == ["openai/whisper-tiny", "whisper-1"]
+    assert model.aliases[:3] == ["openai/whisper-tiny", "whisper-1", "gpt-transcribe"]
     assert (model.limits.max_beams, model.limits.max_tokens, model.ready_replicas) == (16, 448, 1)
     assert "translate" in model.abilities
     assert len(model.languages) == 99

@@ -92,10 +92,11 @@ class _Hello(BaseModel):
 @router.websocket("/page/live")
 async def live(socket: WebSocket, gateway: TheGateway) -> None:
     """A hello, binary messages of float32 samples, then a text message; events as JSON out."""
-    with gateway.open_socket(), suppress(WebSocketDisconnect):
-        await socket.accept()
+    with suppress(WebSocketDisconnect):
+        await socket.accept()  # First, because a page cannot read why a handshake failed.
         try:
-            await _transcribe_live(socket, gateway)
+            with gateway.open_socket():
+                await _transcribe_live(socket, gateway)
         except (SlotstreamError, HTTPException) as error:
             await socket.send_json({"type": "error", **errors.describe(error)[1]})
         await socket.close()

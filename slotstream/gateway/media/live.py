@@ -30,6 +30,11 @@ def is_container(head: bytes) -> bool:
     return _CONTAINER.match(head) is not None
 
 
+def plays_as_it_arrives(head: bytes) -> bool:
+    """For a container. An MP4 does only if it is fragmented, which its `mvex` box announces."""
+    return head[4:HEAD_BYTES] != b"ftyp" or b"mvex" in head
+
+
 class LiveDecoder:
     """Gives float32 [samples] at 16 kHz, in pieces of about a second at most."""
 

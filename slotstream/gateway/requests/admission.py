@@ -84,7 +84,6 @@ class Admission:
 
     @contextlib.contextmanager
     def open_socket(self) -> Iterator[None]:
-        self._check_open()
         if self._sockets >= self._max_sockets:
             self._metrics.refused.inc()
             message = f"{self._sockets} sockets are open, which is the limit (max_sockets)"
@@ -114,12 +113,12 @@ class Admission:
         error = SlotstreamError(grpc.StatusCode.UNAVAILABLE, "the server shut down; try again")
         await stop_all([*self.arrivals, *self.runs.values()], error)
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self.draining:
             raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
 
     def _check_room(self) -> None:
-        self._check_open()
+        self.check_open()
         if len(self.runs) + len(self.arrivals) >= self._capacity:
             self._metrics.refused.inc()
             message = f"the queue is full, with {self._capacity} requests; try again shortly"

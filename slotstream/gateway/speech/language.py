@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.speech.adapter import SpeechAdapter
@@ -14,6 +14,8 @@ from slotstream_protos.internal.decoder_pb2 import SamplingParams
 _SETTLED = 6.0
 # What a window counts for if the VAD hears no speech in it, as in singing.
 _MIN_VOTE = 0.1
+# What all earlier turns count for, where a turn may bring another language: more than one word.
+_EARLIER_TURNS = 0.6
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,12 @@ class Language:
         """Drops the vote of a window that turned out to hold no speech."""
         if not self.settled:
             self._guesses.pop(window.offset, None)
+
+    def end_turn(self) -> None:
+        """A caller who lists languages expects several, so the next turn is judged anew."""
+        listed = len(self._options.candidates) < len(self._options.spec.languages)
+        if listed and (best := self.best()):
+            self._guesses = {-1: replace(best, weight=min(best.weight, _EARLIER_TURNS))}
 
     async def _detect(self, window: Window, lease: ReplicaLease) -> Guess:
         codes = {self._options.spec.languages[code]: code for code in self._options.candidates}

@@ -138,6 +138,7 @@ class LiveTranscriber:
             turn.language = self._channel.language.current if turn.text else ""
             self._outbox.put_nowait(Event(turn=turn))
             self._turn = Turn()
+            self._channel.language.end_turn()
 
     def _forget_window(self) -> None:
         self._early = None

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from slotstream.gateway.media.live import HEAD_BYTES, is_container
+from slotstream.gateway.media.live import HEAD_BYTES, is_container, plays_as_it_arrives
 from slotstream.gateway.requests import uploads
 from slotstream.settings import Settings
 
@@ -41,7 +41,7 @@ async def watch(
             if deadline is None and len(head) >= HEAD_BYTES:
                 deadline = loop.time() + _SECONDS
         async with contextlib.aclosing(replay()) as again:
-            yield recording, again
+            yield recording and plays_as_it_arrives(head), again
     finally:
         pending.cancel()
         await asyncio.gather(pending, return_exceptions=True)

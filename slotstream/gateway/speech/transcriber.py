@@ -24,8 +24,8 @@ _MAX_CONTEXT_TEMPERATURE = 0.5
 _FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 # The most text that a window's speech can plausibly hold: one long word, and a very fast talker.
 _SPARE_CHARACTERS, _CHARACTERS_PER_SECOND = 12, 25
-# Enough for fast speech in any script. It keeps a loop from holding up live audio's next pass.
-_LIVE_TOKENS_PER_SECOND = 24
+# Keeps a loop from holding up live audio's next pass. Bengali and Telugu take about 30.
+_LIVE_TOKENS_PER_SECOND = 40
 
 _Halves = tuple[Window, Window]  # to transcribe in place of a window whose text was bad
 

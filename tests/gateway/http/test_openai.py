@@ -131,7 +131,9 @@ def test_translations_ask_the_model_to_translate(speech_server, speech_client):
 
 def test_models_are_listed_under_every_name(speech_server):
     models = sdk(speech_server).models
-    assert [model.id for model in models.list()] == ["tiny", "openai/whisper-tiny", "whisper-1"]
+    names = [model.id for model in models.list()]
+    assert names[:3] == ["tiny", "openai/whisper-tiny", "whisper-1"]
+    assert {"gpt-4o-transcribe", "gpt-4o-mini-transcribe", "gpt-realtime-whisper"} < set(names)
     assert models.retrieve("openai/whisper-tiny").root == "tiny"
     with pytest.raises(openai.NotFoundError):
         models.retrieve("absent")

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from tests.support.media import RATE, clip_a, clip_b, noise, raw, silence, two_turns
 from tests.support.realtime import TRANSCRIPTION, Socket, encode, name_of
-from tests.support.speech import A, B, plain
+from tests.support.speech import A, B, plain, read_samples
 from tests.support.stack import eventually
 
 LOGPROBS = ["item.input_audio_transcription.logprobs"]
@@ -134,6 +134,43 @@ def test_an_update_keeps_what_it_omits_and_waits_for_the_turn_to_end(manual):
     manual.say(clip_a())
     manual.commit()
     assert [e["languages"] for e in manual.all("completed")] == [[{"code": "en"}], [{"code": "de"}]]
+
+
+def test_the_vad_can_be_turned_off_once_audio_has_begun(socket):
+    socket.say(silence(0.5))
+    socket.update(turn_detection=None)
+    socket.say(two_turns())
+    assert plain(socket.commit()) == f"{A} {B}"
+
+
+def test_an_update_as_speech_begins_loses_no_word(manual):
+    audio = np.concatenate([silence(0.5), clip_a()])
+    for index, cut in enumerate(range(int(0.55 * RATE), int(0.8 * RATE), RATE // 20)):
+        manual.say(audio[:cut])
+        manual.update(transcription={"language": ("en", "english")[index % 2]})
+        manual.say(audio[cut:])
+        heard = [manual.commit()]
+        while not heard[-1].endswith("."):  # The update may have ended a turn.
+            heard.append(manual.until("completed")["transcript"])
+        assert plain(" ".join(heard)) == A
+
+
+def test_half_a_sample_outlasts_an_update(manual):
+    audio = raw(np.concatenate([silence(0.5), clip_a()]), "s16le", 24_000)
+    manual.send("input_audio_buffer.append", audio=encode(audio[:1001]))
+    assert manual.commit() == ""
+    manual.update(transcription={"language": "en"})
+    manual.send("input_audio_buffer.append", audio=encode(audio[1001:]))
+    assert plain(manual.commit()) == A
+
+
+def test_each_turn_is_in_its_own_of_the_listed_languages(manual, eval_data):
+    german = read_samples(eval_data / "multilingual" / "fleurs-de-002.ogg")
+    manual.update(transcription={"languages": ["en", "de"]})
+    for clip in two_turns(), german, clip_a():
+        manual.say(clip)
+        manual.commit()
+    assert [e["languages"][0]["code"] for e in manual.all("completed")] == ["en", "de", "en"]
 
 
 def test_the_clock_runs_on_through_a_change_of_format(socket):

@@ -49,6 +49,11 @@ def test_the_handshake_says_why_it_is_refused(speech_server):
     assert (status, "served: tiny" in message) == (404, True)
 
 
+def test_the_handshake_is_refused_while_the_model_warms_up(stack):
+    with stack.gateway(stack.models[:1], replicas=[]) as server:
+        assert refusal(server) == (503, "tiny is warming up; try again shortly")
+
+
 def test_open_sockets_and_their_idle_time_are_limited(serve):
     server = serve(max_sockets=1, idle_timeout=1).server
     with Socket(server) as first:
@@ -167,6 +172,7 @@ def test_an_eviction_fails_the_turn_and_a_shutdown_only_closes(serve):
         api.server.run(api.server.gateway.drain(0))
         assert closing(drained).code == 1012
         assert not drained.all("error")
+    assert refusal(api.server) == (503, "the server is shutting down")
 
 
 @pytest.mark.slow

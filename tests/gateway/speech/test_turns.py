@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -134,6 +135,17 @@ def test_a_recording_that_is_sent_as_a_file_gives_text_as_it_goes(speech_server)
         upload.close()
         rest = "".join(event.segment.text for event in upload.call)
     assert (plain(first), plain(rest)) == (A, B)
+
+
+def test_a_slow_upload_of_an_mp4_with_its_index_last_is_a_file(speech_server):
+    data = audio_bytes(clip_a(), "mp4", codec="aac")
+    with Api(speech_server) as api:
+        upload = Upload(api)
+        upload.send(data[: len(data) // 2])
+        time.sleep(2)
+        upload.send(data[len(data) // 2 :])
+        upload.close()
+        assert plain("".join(event.segment.text for event in upload.call)) == A
 
 
 def test_a_container_that_is_broken_or_left_leaves_no_thread(speech_client, speech_server):

@@ -37,6 +37,7 @@ async def realtime(socket: WebSocket, gateway: TheGateway, model: str = "") -> N
     beta = "realtime=v1" in socket.headers.get("openai-beta", "") or _BETA_PROTOCOL in offered
     session = Session.for_model(model)
     with gateway.open_socket(), suppress(WebSocketDisconnect):
+        gateway.check_open()
         await gateway.check(session.config().options)
         await socket.accept("realtime" if "realtime" in offered else None)
         connection = RealtimeConnection(socket, gateway, caller, session, beta=beta)

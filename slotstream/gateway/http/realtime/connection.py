@@ -20,11 +20,30 @@ from slotstream.gateway.core import Gateway
 from slotstream.gateway.http import errors
 from slotstream.gateway.http.errors import BadField
 from slotstream.gateway.http.realtime.items import Conversation, Items, new_id
-from slotstream.gateway.http.realtime.session import Session
+from slotstream.gateway.http.realtime.session import AudioFormat, Session
 from slotstream.gateway.http.replies import Json
 from slotstream.gateway.requests.uploads import MAX_APPEND_BYTES
 from slotstream.gateway.speech.listener import LiveInput
 from slotstream_protos.v1.speech_pb2 import Clear, Commit
+
+
+class _RecentAudio:
+    """The end of a request's audio. A word may have begun there that the VAD has yet to confirm."""
+
+    def __init__(self, format: AudioFormat) -> None:
+        self.format = format
+        self._last = b""
+        self._count = 0
+
+    def add(self, audio: bytes) -> None:
+        self._last = (self._last + audio)[-self.format.bytes_per_second :]
+        self._count += len(audio)
+
+    def after(self, seconds: float) -> bytes:
+        """Returns at most half a second. It starts on a sample, and may end within one."""
+        rate, samples = self.format.sample_rate, self._count // self.format.width
+        first = min(max(round(seconds * rate), samples - rate // 2), samples)
+        return self._last[len(self._last) - self._count + first * self.format.width :]
 
 
 class RealtimeConnection:
@@ -39,16 +58,18 @@ class RealtimeConnection:
         self._id = new_id("sess")
         self._conversation = Conversation(beta=beta)
         self._held: LiveInput | None = None  # read, and meant for the next request
+        self._left_over = AudioFormat(), b""  # of the last request, and in none of its turns
+        self._quiet_seconds = min(self._settings.upload_timeout / 2, self._settings.idle_timeout)
 
     async def run(self) -> None:
         """Ends only with an error, which is CANCELLED if the client left."""
         await self._send_session("created")
-        while True:
-            seconds = self._settings.idle_timeout
-            if self._held is None and not await self._read_input(seconds):
-                message = f"no audio came for {seconds:g} s (idle_timeout)"
-                raise SlotstreamError(StatusCode.DEADLINE_EXCEEDED, message)
+        seconds, waited = self._settings.idle_timeout, 0.0
+        while await self._read_input(seconds - waited):
             await self._run_request()
+            waited = self._quiet_seconds
+        message = f"no audio came for {seconds:g} s (idle_timeout)"
+        raise SlotstreamError(StatusCode.DEADLINE_EXCEEDED, message)
 
     async def send_error(self, error: Exception, event_id: object = None) -> None:
         body = errors.describe(error)[1]["error"]
@@ -63,8 +84,11 @@ class RealtimeConnection:
         config = session.config()
         async with self._gateway.reserve("live"):
             tokenizer = self._gateway.tokenizer(config.options.model)
-        items = Items(self._conversation, session, tokenizer)
-        inputs = self._inputs(session, items)
+        format, left_over = self._left_over
+        left_over = left_over if format == session.format else b""
+        self._conversation.seconds -= len(left_over) / format.bytes_per_second
+        items, recent = Items(self._conversation, session, tokenizer), _RecentAudio(session.format)
+        inputs = self._counted(left_over, self._inputs(session, items), recent)
         events = self._gateway.transcribe_live(self._caller, config.options, config.live, inputs)
         async with aclosing(events):
             while True:
@@ -75,22 +99,32 @@ class RealtimeConnection:
                         await self._send(failure)
                     raise
                 if event.HasField("done"):
+                    self._left_over = recent.format, recent.after(items.turns_end)
                     return
                 for translated in list(items.translate(event)):
                     await self._send(translated)
 
     async def _inputs(self, session: Session, items: Items) -> AsyncIterator[LiveInput]:
         """Ends when the audio has stopped, or when new settings are due: between two turns."""
-        while self._held is not None or await self._read_input(self._settings.upload_timeout / 2):
+        while await self._read_input(self._quiet_seconds):
             if self._session.format != session.format:
                 return
-            if self._session != session and not items.in_turn:
+            if not (items.in_turn or self._session.acts_like(session)):
                 return
             item, self._held = self._held, None
             assert item is not None
-            if isinstance(item, bytes):
-                self._conversation.seconds += len(item) / session.format.bytes_per_second
             yield item
+
+    async def _counted(
+        self, first: bytes, inputs: AsyncIterator[LiveInput], recent: _RecentAudio
+    ) -> AsyncIterator[LiveInput]:
+        item: LiveInput | None = first
+        while item is not None:
+            if isinstance(item, bytes):
+                self._conversation.seconds += len(item) / recent.format.bytes_per_second
+                recent.add(item)
+            yield item
+            item = await anext(inputs, None)
 
     async def _read_input(self, seconds: float) -> bool:
         """Answers the client's events until one is audio, a commit or a clear, and holds that."""

@@ -30,6 +30,7 @@ class Conversation:
 class Items:
     def __init__(self, conversation: Conversation, session: Session, tokenizer: Tokenizer) -> None:
         self.in_turn = False  # speech has begun, and is not yet committed
+        self.turns_end = 0.0  # where the last complete turn ended, on the request's clock
         self._conversation = conversation
         self._offset = conversation.seconds
         self._vad = session.server_vad
@@ -113,6 +114,7 @@ class Items:
                 event["warnings"] = list(turn.warnings)
             yield event
         self._ids.pop(turn.id, None)
+        self.turns_end = turn.end
         self._turn, self._has_text, self._logprobs = turn.id + 1, False, []
 
     def _about(self, turn: int, verb: str) -> Json:

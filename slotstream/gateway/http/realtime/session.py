@@ -38,8 +38,12 @@ class AudioFormat(BaseModel):
         return self.rate if self.type == "audio/pcm" else 8_000
 
     @property
+    def width(self) -> int:
+        return 2 if self.type == "audio/pcm" else 1
+
+    @property
     def bytes_per_second(self) -> int:
-        return self.sample_rate * (2 if self.type == "audio/pcm" else 1)
+        return self.sample_rate * self.width
 
 
 class _Transcription(BaseModel):
@@ -95,6 +99,10 @@ class Session(BaseModel):
     @property
     def logprobs(self) -> bool:
         return _LOGPROBS in (self.include or ())
+
+    def acts_like(self, other: Self) -> bool:
+        names = "format", "transcription", "server_vad", "logprobs"
+        return all(getattr(self, name) == getattr(other, name) for name in names)
 
     def updated(self, update: object) -> Self:
         """Returns the session with an update in either form. What that omits keeps its value."""
