@@ -2,6 +2,8 @@ import contextlib
 
 import pytest
 
+from slotstream.gateway.replicas.lease import ReplicaLease
+
 
 @pytest.fixture(scope="session")
 def reference_tokens(speech_server):
@@ -56,3 +58,16 @@ def redis_server():
 
     with RedisServer() as server:
         yield server
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The prompt of every call to the decoder."""
+    seen, decode = [], ReplicaLease.decode
+
+    def spy(lease, prompt, *arguments, **keywords):
+        seen.append(list(prompt))
+        return decode(lease, prompt, *arguments, **keywords)
+
+    monkeypatch.setattr(ReplicaLease, "decode", spy)
+    return seen

@@ -14,7 +14,7 @@ from wyoming.info import Describe, Info
 from wyoming.ping import Ping, Pong
 
 from tests.support.media import RATE, clip_a, clip_b, noise, pcm16, raw, two_turns
-from tests.support.speech import A, B, plain
+from tests.support.speech import A, B, encode, plain
 from tests.support.stack import eventually
 
 
@@ -76,10 +76,12 @@ async def test_other_rates_widths_and_channels_give_the_same_words(client):
     assert plain(heard.text) == A
 
 
-async def test_names_sway_the_spelling_even_if_there_are_too_many(client):
+async def test_the_first_names_prompt_the_model_even_if_there_are_too_many(client, prompts):
     terms = [f"the lamp in bedroom number {number}" for number in range(500)]
     asked = {"transcript_names": ["Morning Train"], "transcript_terms": terms}
-    assert "Morning Train" in (await hear(client, pcm16(clip_a()), language="en", **asked)).text
+    assert plain((await hear(client, pcm16(clip_a()), language="en", **asked)).text) == A
+    first = encode(" Morning Train, the lamp in bedroom number 0, the lamp")
+    assert prompts[-1][1 : 1 + len(first)] == first
 
 
 async def test_an_error_comes_and_then_the_connection_closes(client):

@@ -11,7 +11,6 @@ import pytest
 
 from slotstream import Client, Retract, Segment, SlotstreamError, TextDelta
 from slotstream.gateway.families import whisper
-from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.speech.vad import SileroVad
 from slotstream.settings import ModelEntry
 from tests.support.media import RATE, SPEECH, clip_a, clip_b, noise, silence, speech
@@ -34,19 +33,6 @@ def assert_times_are_sound(transcript):
     for parts in transcript.segments, transcript.words:
         times = [0, *(t for part in parts for t in (part.start, part.end)), transcript.duration]
         assert times == sorted(times)
-
-
-@pytest.fixture
-def prompts(monkeypatch):
-    """The prompt of every call to the decoder."""
-    seen, decode = [], ReplicaLease.decode
-
-    def spy(lease, prompt, *arguments, **keywords):
-        seen.append(list(prompt))
-        return decode(lease, prompt, *arguments, **keywords)
-
-    monkeypatch.setattr(ReplicaLease, "decode", spy)
-    return seen
 
 
 def test_a_clip_is_detected_transcribed_and_aligned_on_one_lease(speech_client, counted):
