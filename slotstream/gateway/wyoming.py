@@ -36,7 +36,7 @@ class _Transcribe(BaseModel):
     transcript_terms: list[str] | None = None
 
 
-class _AudioFormat(BaseModel):
+class _ChunkFormat(BaseModel):
     rate: int
     width: int = Field(ge=1, le=4)
     channels: int = Field(ge=1, le=2)
@@ -70,13 +70,13 @@ class WyomingServer:
         await asyncio.gather(*self._connections, return_exceptions=True)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connection = asyncio.create_task(_Connection(self._gateway, reader, writer).run())
+        connection = asyncio.create_task(_WyomingConnection(self._gateway, reader, writer).run())
         self._connections.add(connection)
         connection.add_done_callback(self._connections.discard)
         connection.add_done_callback(lambda _: writer.transport.abort())
 
 
-class _Connection:
+class _WyomingConnection:
     def __init__(
         self, gateway: Gateway, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
@@ -114,7 +114,7 @@ class _Connection:
                 await self._write(Transcript("").event())
 
     async def _transcribe(self, asked: _Transcribe, first: Event) -> Transcript:
-        rate = _parse(_AudioFormat, first).rate
+        rate = _parse(_ChunkFormat, first).rate
         options = {"model": asked.name, "language": asked.language}
         # The client ends the turn, and reads nothing until then.
         mode = {"manual_turns": True, "interim_results": False}
@@ -141,7 +141,7 @@ class _Connection:
         converter = AudioChunkConverter(width=2, channels=1)
         while event.type != "audio-stop":
             if event.type == "audio-chunk":
-                format, audio = _parse(_AudioFormat, event), event.payload or b""
+                format, audio = _parse(_ChunkFormat, event), event.payload or b""
                 if format.rate != rate or len(audio) % (format.width * format.channels):
                     raise invalid(f"each audio-chunk must hold whole samples at {rate} Hz")
                 yield converter.convert(AudioChunk(**format.model_dump(), audio=audio)).audio
