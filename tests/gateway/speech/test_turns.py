@@ -1,5 +1,6 @@
 """Turns, committed text and containers in live audio, through gRPC on whisper-tiny."""
 
+import itertools
 import queue
 import threading
 import time
@@ -19,6 +20,8 @@ from slotstream import (
     TextDelta,
     Turn,
 )
+from slotstream.gateway.requests.request import Request
+from slotstream.gateway.speech import interim
 from tests.support.calls import Api, Upload
 from tests.support.media import RATE, audio_bytes, clip_a, clip_b, pcm16, silence, speech, two_turns
 from tests.support.speech import A, B, Microphone, final_text, of_type, plain
@@ -110,6 +113,35 @@ def test_committed_text_comes_during_speech_and_is_never_retracted(speech_client
     assert not of_type(microphone.events, Retract)
     assert plain(final_text(microphone.events)) == " ".join([A, B] * 4)
     assert len(of_type(microphone.events, TextDelta)) > 3 * len(of_type(microphone.events, Segment))
+
+
+def test_a_busy_machine_reads_only_recent_audio_and_shows_the_same_words(
+    speech_client, monkeypatch
+):
+    read, lease = [], Request.lease
+
+    def spy(request, samples, **options):
+        read.append(len(samples) / 4 / RATE)
+        return lease(request, samples, **options)
+
+    monkeypatch.setattr(Request, "lease", spy)
+    monkeypatch.setattr(interim, "_SLOW_PASS", 0)
+    audio = np.concatenate([clip_a()[: -RATE // 4], clip_b()[RATE // 4 :]])
+    microphone = Microphone(speech_client, language="en")
+    for piece in np.array_split(audio, len(audio) // (RATE * 9 // 10)):
+        microphone.say(piece)
+        eventually(lambda: speech_client.list_requests()[0].state == "reading")
+    microphone.close()
+    assert plain(final_text(microphone.events)) == f"{A} {B}"
+    assert any(later < earlier for earlier, later in itertools.pairwise(read[:-1]))
+    shown, on_show = "", []
+    for event in itertools.takewhile(lambda e: not isinstance(e, Segment), microphone.events):
+        shown = "" if isinstance(event, Retract) else shown + getattr(event, "text", "")
+        on_show.append(plain(shown).split())
+    # The last words of each are guesses, and the very last text is the final pass's.
+    longest = max(on_show[:-1], key=len)[:-2]
+    assert len(longest) > len(A.split()) + 5
+    assert longest == f"{A} {B}".split()[: len(longest)]
 
 
 @pytest.mark.parametrize("format", CONTAINERS)
