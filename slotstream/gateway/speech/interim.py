@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ _SLOW_PASS = 0.25
 # error of a mark.
 _LEAST_AUDIO, _OVERLAP_WORDS = 2.0, 3
 _WORD_SECONDS = 0.3
+# A word of less than this probability is committed only when this many have followed it.
+_SURE, _WORDS_AFTER_DOUBT = 0.65, 5
 
 
 @dataclass(frozen=True)
@@ -140,7 +143,8 @@ class InterimText:
         words = group_words(tokenizer, tokens)[:-1]
         pairs = zip(group_words(tokenizer, self._latest[0]), words, strict=False)
         agreed = itertools.takewhile(lambda pair: _letters(pair[0]) == _letters(pair[1]), pairs)
-        count = sum(word.token_count for _, word in agreed)
+        lengths = [word.token_count for _, word in agreed]
+        count = _sure_tokens(lengths, logprobs, len(words)) if self._committed else sum(lengths)
         if self._seconds > self._settles_until:
             count = 0
         if tokens[: len(self._settled.tokens)] == self._settled.tokens:
@@ -150,6 +154,17 @@ class InterimText:
         self._marks.append(_Mark(max(0.0, seconds - _WORD_SECONDS), len(words)))
         if len(group_words(tokenizer, tokens[:count])) <= self._start.words:
             self._start = _Mark()
+
+
+def _sure_tokens(lengths: list[int], logprobs: list[float], words: int) -> int:
+    """Counts the tokens before the first word that is doubtful and has few words after it."""
+    count = 0
+    for index, length in enumerate(lengths):
+        doubtful = sum(logprobs[count : count + length]) < math.log(_SURE)
+        if doubtful and words - index < _WORDS_AFTER_DOUBT:
+            break
+        count += length
+    return count
 
 
 def _letters(word: TimedWord) -> str:
