@@ -1,132 +1,25 @@
 """The cache daemon: leases for gateways, attachments for writers, reports for admins."""
 
 import asyncio
-import contextlib
-import logging
 import os
 import secrets
-import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 
-import psutil
-
-from cache_daemon.allocator import CrossSlot, Lease, SlotAllocator
+from cache_daemon.allocator import Lease, SlotAllocator
 from cache_daemon.kv_cache import KVCacheLayout, SharedKVCache
+from cache_daemon.reports import SlotReports
+from cache_daemon.writer_session import WriterSession, is_encoding
 from model_runtime.config import InvalidInput, ReplicaConfig
 from model_runtime.devices import Runtime
 from model_runtime.tasks import spawn
 from slotstream_protos.internal import cache_pb2
 from slotstream_protos.internal.cache_pb2 import DaemonMessage, WriterMessage
 from slotstream_protos.v1 import admin_pb2
-from slotstream_protos.v1.admin_pb2 import Slot, SlotCounts
-
-log = logging.getLogger(__name__)
-
-_POLL_SECONDS = 0.02
 
 
 class LeaseEvicted(Exception):
     """An administrator took the lease away."""
-
-
-class WriterSession:
-    """The daemon's view of an encoder or decoder: its connection, and the process behind it."""
-
-    def __init__(self, hello: cache_pb2.Hello) -> None:
-        self.role = hello.role
-        self.in_process = hello.pid == os.getpid()
-        self.outbox: asyncio.Queue[cache_pb2.DaemonMessage | None] = asyncio.Queue()
-        # psutil remembers when it started, and so never signals a later process with its id.
-        self._process = psutil.Process(hello.pid)
-
-    def send(self, message: cache_pb2.DaemonMessage) -> None:
-        self.outbox.put_nowait(message)
-
-    async def kill(self, reason: str) -> None:
-        """Kills the process and waits for its death: nothing less proves that its writes ended."""
-        if not self._is_dead():
-            log.warning("Killing the %s (process %d): %s", self.role, self._process.pid, reason)
-            with contextlib.suppress(psutil.NoSuchProcess):
-                self._process.kill()
-        while not self._is_dead():
-            await asyncio.sleep(_POLL_SECONDS)
-
-    def _is_dead(self) -> bool:
-        process = self._process
-        try:
-            # A process shows as a zombie while its other threads are still ending.
-            gone = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
-            return gone or not process.is_running()
-        except psutil.NoSuchProcess:
-            return True
-
-
-def is_encoding(lease: Lease) -> bool:
-    return any(
-        isinstance(writer, WriterSession) and writer.role == "encoder" for writer in lease.writers
-    )
-
-
-class SlotReports:
-    """Describes the allocator's slots in the messages of the Admin service."""
-
-    def __init__(self, model: str, layout: KVCacheLayout, allocator: SlotAllocator) -> None:
-        self._model = model
-        self._layout = layout
-        self._allocator = allocator
-
-    def leased(self, lease: Lease) -> list[Slot]:
-        if lease.cross is None:
-            return []
-        slots = [self._cross(lease.cross)]
-        slots += [
-            Slot(kind="self", index=i, bytes=self._layout.self_bytes) for i in lease.self_slots
-        ]
-        for slot in slots:
-            slot.model, slot.request_id, slot.state = self._model, lease.request_id, _state(lease)
-            slot.age_seconds = time.monotonic() - lease.since
-        return slots
-
-    def cached(self, cross: CrossSlot) -> Slot:
-        slot = self._cross(cross)
-        slot.model, slot.state = self._model, "cached"
-        slot.age_seconds = time.monotonic() - cross.since
-        return slot
-
-    def cross_counts(self) -> SlotCounts:
-        leases = self._allocator.granted.values()
-        leased = {lease.cross for lease in leases if not lease.stale}
-        quarantined = {lease.cross for lease in leases} - leased
-        total, cached = self._layout.cross_slots, len(self._allocator.cached())
-        return SlotCounts(
-            total=total,
-            free=total - cached - sum(cross.users > 0 for cross in self._allocator.cross),
-            leased=len(leased),
-            cached=cached,
-            quarantined=len(quarantined),
-            bytes_each=self._layout.cross_bytes,
-        )
-
-    def self_counts(self) -> SlotCounts:
-        leases = self._allocator.granted.values()
-        return SlotCounts(
-            total=self._layout.self_slots,
-            free=len(self._allocator.free_self_slots),
-            leased=sum(lease.sequences for lease in leases if not lease.stale),
-            quarantined=sum(lease.sequences for lease in leases if lease.stale),
-            bytes_each=self._layout.self_bytes,
-        )
-
-    def _cross(self, cross: CrossSlot) -> Slot:
-        size = self._layout.cross_bytes
-        return Slot(kind="cross", index=cross.index, tokens=cross.length, bytes=size)
-
-
-def _state(lease: Lease) -> str:
-    if lease.stale:
-        return "quarantined"
-    return "encoding" if is_encoding(lease) else "decoding" if lease.writers else "leased"
 
 
 class CacheService:
