@@ -20,6 +20,7 @@ from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.auth import Caller
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.requests.results import collect_transcript, status_of
+from slotstream.gateway.requests.tasks import cancel
 from slotstream.gateway.requests.uploads import MAX_APPEND_BYTES, stalled
 
 # Home Assistant sends every name in the house. A model has room for a few dozen.
@@ -65,9 +66,7 @@ class WyomingServer:
 
     async def stop(self) -> None:
         self._server.close()
-        for connection in self._connections:
-            connection.cancel()
-        await asyncio.gather(*self._connections, return_exceptions=True)
+        await cancel(*self._connections)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         connection = asyncio.create_task(_WyomingConnection(self._gateway, reader, writer).run())

@@ -56,18 +56,14 @@ class Language:
 
     async def of(self, window: Window, lease: ReplicaLease) -> str:
         """Returns the language to transcribe a window in, after recording its vote."""
-        if self._options.language is not None:
-            return self._options.language
         if not self.settled:
             self._guesses[window.offset] = await self._detect(window, lease)
-        best = self.best()
-        assert best is not None
-        return best.language
+        return self.current
 
     async def guess(self, window: Window, lease: ReplicaLease) -> str:
         """Detects the language of an unfinished live window without recording its vote."""
         if self.settled:
-            return await self.of(window, lease)
+            return self.current
         guess, best = await self._detect(window, lease), self.best()
         return best.language if best and best.weight > guess.weight else guess.language
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 from slotstream.gateway.media.live import HEAD_BYTES, is_container, plays_as_it_arrives
 from slotstream.gateway.requests import uploads
+from slotstream.gateway.requests.tasks import cancel
 from slotstream.settings import Settings
 
 # An upload is taken for a recording if it is still open after this long, and no larger than this.
@@ -43,5 +44,4 @@ async def watch(
         async with contextlib.aclosing(replay()) as again:
             yield recording and plays_as_it_arrives(head), again
     finally:
-        pending.cancel()
-        await asyncio.gather(pending, return_exceptions=True)
+        await cancel(pending)
