@@ -25,7 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from model_runtime.config import ModelSpec, StartupError
+from model_runtime.config import InvalidInput, ModelSpec, StartupError
 from model_runtime.devices import Runtime
 from model_runtime.kernels.plain import SCALE_BYTES, from_cache
 
@@ -203,7 +203,10 @@ class SharedKVCache:
     def export(self) -> bytes:
         """A handle for one writer in another process."""
         tensors = self.kv_cache.cross_kv, self.kv_cache.self_kv
-        return pickle.dumps(self._openers or [_export_cuda(tensor) for tensor in tensors])
+        try:
+            return pickle.dumps(self._openers or [_export_cuda(tensor) for tensor in tensors])
+        except RuntimeError as error:
+            raise InvalidInput(_without_ipc(error)) from error
 
     def close(self) -> None:
         self._files.close()
@@ -228,9 +231,17 @@ def map_kv_cache(handle: bytes, epoch: str) -> KVCache:
         return own.kv_cache
     try:
         return KVCache(*(open_tensor() for open_tensor in pickle.loads(handle)))
-    except (OSError, RuntimeError) as error:
-        cause = str(error).splitlines()[0]
-        raise StartupError(f"the pool cannot be shared with this process: {cause}") from error
+    except OSError as error:
+        raise StartupError(f"the pool cannot be shared with this process: {error}") from error
+    except RuntimeError as error:
+        raise StartupError(_without_ipc(error)) from error
+
+
+def _without_ipc(error: RuntimeError) -> str:
+    return (
+        f"the pool cannot be shared between processes ({str(error).splitlines()[0]}): this system"
+        " lacks CUDA IPC, as Jetson and WSL2 do; use --executor thread, or --device cpu"
+    )
 
 
 def _export_cuda(tensor: Tensor) -> Callable[[], Tensor]:

@@ -1,15 +1,13 @@
 """How many slots fit in the memory that is free."""
 
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
 
 from cache_daemon.kv_cache import KVCacheLayout
 from model_runtime.config import ModelSpec, ReplicaConfig, StartupError
 from model_runtime.devices import Runtime
+from model_runtime.machine import available_memory
 
 _GIB = 1 << 30
 # Cross slots beyond which a larger batch buys no throughput, by the device's type.
@@ -18,10 +16,6 @@ _MOST_USEFUL = {"cpu": 16, "cuda": 128}
 _WORKSPACE = {"cpu": _GIB // 2, "cuda": 3 * _GIB}
 _SELVES_PER_CROSS = 2
 _FEWEST_SELVES = 5  # The usual number of beams.
-_CGROUP_FILES = (  # versions 2 and 1
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory/memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
 
 
 @dataclass(frozen=True)
@@ -65,18 +59,7 @@ def free_memory(runtime: Runtime) -> int:
     """Returns the bytes that are free on the device now."""
     if runtime.is_cuda:
         return torch.cuda.mem_get_info(runtime.device)[0]
-    return min(psutil.virtual_memory().available, unused_in_container(Path("/sys/fs/cgroup")))
-
-
-def unused_in_container(root: Path) -> int:
-    """Returns the bytes left under the limit of the cgroup at `root`, which psutil cannot see."""
-    for limit_file, usage_file, reclaimable in _CGROUP_FILES:
-        path = root / limit_file
-        if path.exists() and (limit := path.read_text().strip()) != "max":
-            stats = dict(map(str.split, path.with_name("memory.stat").read_text().splitlines()))
-            used = int(path.with_name(usage_file).read_text()) - int(stats[reclaimable])
-            return int(limit) - used
-    return sys.maxsize
+    return available_memory()
 
 
 def _parameters(spec: ModelSpec) -> int:

@@ -32,7 +32,8 @@ from decoder_svc.rows import Row
 from decoder_svc.step import StepState, step
 from model_runtime.devices import Runtime
 from model_runtime.kernels.backends import choose_backend
-from model_runtime.kernels.native import cache_folder, compiler
+from model_runtime.kernels.native import compiler
+from model_runtime.machine import cache_folder
 
 _HERE = Path(__file__).parent
 _RUNNER_SOURCE = _HERE / "aot_runner.cpp"

@@ -12,7 +12,7 @@ from torch import Tensor
 from decoder_svc.rows import BEST, OUTPUT_WIDTH, Row, SamplerOutput, plain_row, write_rows
 from decoder_svc.step import StepState, step
 from model_runtime.devices import Capture
-from model_runtime.kernels.native import cache_folder
+from model_runtime.machine import cache_folder
 
 Step = Callable[[StepState, Tensor], Tensor]
 
@@ -28,6 +28,7 @@ INDUCTOR_OPTIONS = {
 def keep_compiled_code() -> None:
     """Call it before any custom operator runs: torch then settles on a folder under /tmp."""
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
 
 
 class CompiledStep:

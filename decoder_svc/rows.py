@@ -72,9 +72,10 @@ class PrefillChunk(NamedTuple):
 
 class SamplerOutput(NamedTuple):
     token: int  # the likeliest, or the sampled one
-    logprob: float
+    logprob: float  # among the tokens that the logits processors leave
     probe_probability: float
-    best: list[tuple[int, float]]  # (token, logprob), best first; for beams only
+    # For beams only: (token, log-probability among all tokens), best first.
+    best: list[tuple[int, float]]
 
 
 OUTPUT_WIDTH = 3 + 2 * BEST

@@ -174,7 +174,7 @@ def start_runner(
 ) -> ModelRunner:
     """Returns once it can serve: on CUDA compiled and captured, on a CPU maybe still compiling."""
     compile = compile and not (cached_only and runtime.is_cuda)  # CUDA has no step to load.
-    if compile and runtime.is_cuda:
+    if runtime.is_cuda:
         keep_compiled_code()
     runner = ModelRunner(model, kv_cache, REFERENCE if runtime.is_cuda else model.backend)
     if runtime.is_cuda:

@@ -158,7 +158,7 @@ class DecoderService:
             return None
         return decoder_pb2.Finish(
             stopped=result.tokens[-1] == self._spec.eos_token_id,
-            sum_logprob=result.score,
+            sum_logprob=sum(result.logprobs),
             probe_probability=job.probe_probability,
         )
 

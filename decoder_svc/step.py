@@ -70,7 +70,7 @@ def _next_tokens(state: StepState, logits: Tensor, row: Row[Tensor]) -> Tensor:
     logprobs = best - torch.where(in_beam, total, left)
     place = choose(best, tokens, row)
     ids = tokens.float()
-    chosen = ids.gather(1, place), logprobs.gather(1, place)
+    chosen = ids.gather(1, place), (best - left).gather(1, place)
     return torch.cat([*chosen, probe, ids[:, :BEST], logprobs[:, :BEST]], dim=1)
 
 

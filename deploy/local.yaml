@@ -36,7 +36,9 @@ worker_setup_commands: []
 
 # Debian's Redis package takes port 6379, which is also Ray's default.
 head_start_ray_commands:
-  - bash ~/slotstream/deploy/start-ray.sh --head --port=6380 --include-dashboard=false
+  # Ray's newer autoscaler counts the head as one of the workers, and so leaves a machine out.
+  - RAY_enable_autoscaler_v2=0
+    bash ~/slotstream/deploy/start-ray.sh --head --port=6380 --include-dashboard=false
     --autoscaling-config=~/ray_bootstrap_config.yaml
   - bash ~/slotstream/deploy/start-service.sh
 worker_start_ray_commands:

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Starts Ray on a node, in place of any that runs there. The arguments are those of `ray start`.
 set -euo pipefail
+# shellcheck source=deploy/env.sh
 source "$(dirname "$0")/env.sh"
 
 ray stop

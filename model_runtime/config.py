@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 
 class StartupError(Exception):
@@ -46,6 +46,15 @@ class TransformerConfig:
         exist = all(layer < self.num_layers and head < self.num_heads for layer, head in named)
         return tuple((layer, head) for layer, head in named) if exist else ()
 
+    def check_heads(self, named: Sequence[Sequence[int]]) -> tuple[str, ...]:
+        """Returns a warning if the named alignment heads cannot be used."""
+        if not named or self.existing_heads(named):
+            return ()
+        return (
+            "its alignment_heads name layers or heads that it lacks, so word times are less exact;"
+            " correct them in generation_config.json",
+        )
+
     def alignment_heads(self, named: Sequence[Sequence[int]]) -> tuple[tuple[int, int], ...]:
         """Returns the named heads if all exist, or else heads of the upper half."""
         if existing := self.existing_heads(named):
@@ -84,6 +93,7 @@ class ModelSpec:
     # Some encoders move speech away from the position at which it was heard. These of their heads
     # do so. Their mean weights are a window's time map, which leads from position to time.
     time_map_heads: tuple[tuple[int, int], ...] = ()
+    warnings: tuple[str, ...] = ()  # what is wrong with the checkpoint, yet leaves it usable
 
     @property
     def encoder_layer_parameters(self) -> int:
@@ -109,6 +119,7 @@ class SpeechSpec(ModelSpec):
     seconds_per_position: float  # of the encoder's output
     languages: dict[str, int]  # token by code, such as "en"; empty if it knows only English
     translates: bool
+    default_language: str = ""  # of a model that was tuned for one: a code or an English name
     reads_context: bool = True  # Earlier text, such as a prompt or hotwords, guides it.
 
     @property
@@ -132,6 +143,14 @@ class VisionSpec(ModelSpec):
     @property
     def abilities(self) -> list[str]:
         return ["caption"]
+
+
+class CudaProbe(NamedTuple):
+    devices: int  # that can run our code
+    why_none: str = ""
+
+    def error(self) -> StartupError:
+        return StartupError(f"--device cuda: CUDA is not available, because {self.why_none}")
 
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]

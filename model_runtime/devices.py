@@ -1,14 +1,15 @@
 """Where a replica computes, and in which number formats."""
 
+import functools
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-import psutil
 import torch
 
-from model_runtime.config import KernelsChoice, ReplicaConfig, StartupError
+from model_runtime.config import CudaProbe, KernelsChoice, ReplicaConfig, StartupError
+from model_runtime.machine import return_freed_memory, usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -92,8 +93,17 @@ class CudaCapture:
         return graph.replay
 
 
-def cuda_device_count() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+@functools.cache
+def probe_cuda() -> CudaProbe:
+    """Runs one kernel, since torch also calls a card available that it has no code for."""
+    if not torch.version.cuda:
+        return CudaProbe(0, f"torch {torch.__version__} was built without it")
+    try:
+        torch.cuda.init()  # Unlike counting the devices, this raises the reason for having none.
+        torch.ones(1, device="cuda").add(1).item()
+    except RuntimeError as error:
+        return CudaProbe(0, f"torch {torch.__version__} says: {str(error).splitlines()[0]}")
+    return CudaProbe(torch.cuda.device_count())
 
 
 def cpu_backends() -> list[str]:
@@ -107,14 +117,13 @@ def has_avx2() -> bool:
 
 
 def choose_runtime(config: ReplicaConfig) -> Runtime:
-    if config.device != "cpu" and cuda_device_count():
+    if config.device != "cpu" and probe_cuda().devices:
         if config.precision == "int8":
             raise StartupError("--precision int8 is for CPUs; on a GPU use float16 or bfloat16")
         precision = "float16" if config.precision == "auto" else config.precision
         return Runtime(torch.device("cuda", 0), precision)
     if config.device == "cuda":
-        cause = "no CUDA device is visible" if torch.version.cuda else "this torch has no CUDA"
-        raise StartupError(f"--device cuda: {cause} (torch {torch.__version__})")
+        raise probe_cuda().error()
     native = cpu_backends()
     if config.kernels not in (usable := ["auto", *native, "torch"]):
         choices = ", ".join(usable)
@@ -132,14 +141,17 @@ def compute_thread(
     """Returns the thread of one half of a model, with its own team of threads and CUDA stream."""
 
     def set_up() -> None:
-        process = psutil.Process()
-        cores = psutil.cpu_count(logical=False) or 1
-        allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else cores
-        torch.set_num_threads(config.threads or min(cores, allowed))  # Ray would leave it at one.
+        torch.set_num_threads(config.threads or usable_cores())  # Ray would leave it at one.
         if runtime.is_cuda:
             torch.cuda.set_stream(torch.cuda.Stream(priority=-high_priority))
 
     return ThreadPoolExecutor(1, name, set_up)
+
+
+def release_memory() -> None:
+    """Gives back what a stopped service has left in a process that goes on."""
+    return_freed_memory()
+    torch.cuda.empty_cache()
 
 
 def slow_path(problem: str, error: Exception) -> str:

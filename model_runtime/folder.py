@@ -45,6 +45,10 @@ class Folder:
         names = self.weight_files()
         return bool(names) and all(map(self.has, names))
 
+    def has_tokenizer(self) -> bool:
+        byte_pairs = self.has("vocab.json") and self.has("merges.txt")
+        return self.has("tokenizer.json") or self.has("vocab.txt") or byte_pairs
+
     def token_id(self, tokenizer: Tokenizer, token: str) -> int:
         found: int | None = tokenizer.token_to_id(token)
         if found is None:

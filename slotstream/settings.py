@@ -17,6 +17,7 @@ from pydantic import (
     Field,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -73,11 +74,17 @@ class ModelEntry(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
 
     source: str = Field(min_length=1)  # a hub name or a folder
+    revision: str | None = None  # on the hub: a branch, a tag or a commit; also source@revision
     name: str = Field("", min_length=1)  # by default, the last part of the source
     replicas: _Count = None
     slots: _Count = None
     self_slots: _Count = None
     precision: _Precision | None = None
+
+    @property
+    def checkpoint(self) -> str:
+        """The source with its revision, as `open_checkpoint` takes it."""
+        return f"{self.source.partition('@')[0]}@{self.revision}" if self.revision else self.source
 
     @model_validator(mode="before")
     @classmethod
@@ -108,6 +115,12 @@ class Settings(BaseSettings):
         (),
         validation_alias=AliasChoices("models", "model"),
         description="A model to serve, as [NAME=]ID_OR_FOLDER. Default: a Whisper and a BLIP.",
+    )
+    loadable: Annotated[tuple[ModelEntry, ...], NoDecode, BeforeValidator(_as_list)] = Field(
+        (), description="A further model, which `slotstream models load` may load while serving."
+    )
+    idle_unload: _Seconds | None = Field(
+        None, description="Unload a model that is unused this long, until a request needs it."
     )
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: _Port = Field(50051, description="The gRPC port; 0 takes any free one.")
@@ -154,6 +167,12 @@ class Settings(BaseSettings):
     )
     ray_address: str | None = Field(
         None, description="A Ray cluster to run on, such as auto. Default: a private local one."
+    )
+    min_nodes: PositiveInt = Field(
+        1, description="Nodes of that cluster to wait for, before replicas are placed."
+    )
+    node_timeout: _Seconds = Field(
+        1200, description="Seconds to wait for them. Then the nodes that have joined are used."
     )
     detach: bool = Field(False, description="Leave the service running on the cluster, and return.")
     gateways: PositiveInt = Field(
@@ -204,10 +223,16 @@ class Settings(BaseSettings):
     )
     insecure: bool = Field(False, description="Allow listening beyond loopback without API keys.")
 
-    @field_validator("models")
+    @property
+    def listed_models(self) -> tuple[ModelEntry, ...]:
+        return self.models + self.loadable
+
+    @field_validator("models", "loadable")
     @classmethod
-    def _check_names(cls, models: tuple[ModelEntry, ...]) -> tuple[ModelEntry, ...]:
-        names = [model.name for model in models]
+    def _check_names(
+        cls, models: tuple[ModelEntry, ...], earlier: ValidationInfo
+    ) -> tuple[ModelEntry, ...]:
+        names = [model.name for model in (*earlier.data.get("models", ()), *models)]
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"two are named {name}; name them apart, as in NAME=ID_OR_FOLDER")
@@ -242,7 +267,7 @@ class Settings(BaseSettings):
     def replica_config(self, model: ModelEntry) -> ReplicaConfig:
         return ReplicaConfig(
             name=model.name,
-            source=model.source,
+            source=model.checkpoint,
             device=self.device,
             precision=model.precision or self.precision,
             kernels=self.kernels,

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from decoder_svc.rows import SamplerOutput
 from model_runtime.config import InvalidInput
@@ -21,12 +22,21 @@ def common_length(*sequences: Sequence[int]) -> int:
 class Beam:
     slot: int  # the self slot that holds all but its last token
     tokens: tuple[int, ...] = ()
+    # Normalised after the logits processors, which is the scale of Whisper's thresholds.
     logprobs: tuple[float, ...] = ()
-    score: float = 0.0  # their sum
+    # What ranks it. As in transformers, the share that those processors removed counts as a loss.
+    score: float = 0.0
 
-    def then(self, token: int, logprob: float, slot: int) -> "Beam":
+    def then(self, token: int, logprob: float, score: float, slot: int) -> "Beam":
         tokens, logprobs = (*self.tokens, token), (*self.logprobs, logprob)
-        return Beam(slot, tokens, logprobs, self.score + logprob)
+        return Beam(slot, tokens, logprobs, self.score + score)
+
+
+class _Candidate(NamedTuple):
+    parent: Beam
+    token: int
+    logprob: float
+    score: float
 
 
 class SingleSearch:
@@ -42,7 +52,7 @@ class SingleSearch:
         (output,), (before,) = outputs, self.live
         if not math.isfinite(output.logprob):
             raise InvalidInput(_NOTHING_LEFT)
-        self.live = [before.then(output.token, output.logprob, before.slot)]
+        self.live = [before.then(output.token, output.logprob, output.logprob, before.slot)]
         if output.token == self._eos_token_id or len(before.tokens) + 1 == self._limit:
             self.result = self.live[0]
         return []
@@ -69,18 +79,19 @@ class BeamSearch:
         """Takes an output for each live beam. Returns the (source, target) slots to fork."""
         width = len(self._slots)
         options = (
-            (parent, token, logprob)
+            _Candidate(parent, token, score + output.logprob - output.best[0][1], score)
             for parent, output in zip(self.live, outputs, strict=True)
-            for token, logprob in output.best[: 2 * width]
-            if math.isfinite(logprob)
+            for token, score in output.best[: 2 * width]
+            if math.isfinite(score)
         )
-        candidates = heapq.nlargest(2 * width, options, key=lambda each: each[0].score + each[2])
+        candidates = heapq.nlargest(2 * width, options, key=lambda c: c.parent.score + c.score)
         going_on = []
-        for rank, (parent, token, logprob) in enumerate(candidates):
+        for rank, candidate in enumerate(candidates):
+            parent, token, logprob, gained = candidate
             if token != self._eos_token_id and len(parent.tokens) + 1 < self._limit:
-                going_on.append((parent, token, logprob))
+                going_on.append(candidate)
             elif rank < width:
-                self._finished.append(parent.then(token, logprob, parent.slot))
+                self._finished.append(parent.then(token, logprob, gained, parent.slot))
         self._finished = heapq.nlargest(width, self._finished, key=self._normalized_score)
         forks = self._place(going_on[:width])
         if not self.live and not self._finished:
@@ -97,17 +108,17 @@ class BeamSearch:
     def _normalized_score(self, beam: Beam) -> float:
         return beam.score / math.pow(len(beam.tokens), self._length_penalty)
 
-    def _place(self, chosen: list[tuple[Beam, int, float]]) -> list[tuple[int, int]]:
+    def _place(self, chosen: list[_Candidate]) -> list[tuple[int, int]]:
         # A parent's first child inherits its slot; the others take those of beams that ended.
         # So no fork overwrites another's source.
-        inherited = {parent.slot for parent, _, _ in chosen}
+        inherited = {candidate.parent.slot for candidate in chosen}
         spare = [slot for slot in self._slots if slot not in inherited]
         self.live, forks = [], []
-        for parent, token, logprob in chosen:
+        for parent, token, logprob, score in chosen:
             if (slot := parent.slot) in inherited:
                 inherited.remove(slot)
             else:
                 slot = spare.pop()
                 forks.append((parent.slot, slot))
-            self.live.append(parent.then(token, logprob, slot))
+            self.live.append(parent.then(token, logprob, score, slot))
         return forks

@@ -100,6 +100,7 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> CanarySpec:
         eos_token_id=folder.token_id(tokenizer, "<|endoftext|>"),
         alignment_heads=decoder.alignment_heads(named["alignment_heads"]),
         median_filter_width=1,
+        warnings=decoder.check_heads(named["alignment_heads"]),
         time_map_heads=encoder.existing_heads(named["time_map_heads"]),
         window_samples=_WINDOW_SAMPLES,
         seconds_per_position=HOP * SUBSAMPLING / SAMPLE_RATE,

@@ -65,10 +65,12 @@ def read_spec(folder: Folder, tokenizer: Tokenizer) -> WhisperSpec:
             max_initial=generation.get("max_initial_timestamp_index") or 50,
         ),
         alignment_heads=decoder.alignment_heads(generation.get("alignment_heads") or ()),
+        warnings=decoder.check_heads(generation.get("alignment_heads") or ()),
         window_samples=WINDOW_SAMPLES,
         seconds_per_position=SECONDS_PER_POSITION,
         num_mel_bins=config["num_mel_bins"],
         languages=_languages(tokenizer) if multilingual else {},
+        default_language=_fixed_language(folder, tokenizer) if multilingual else "",
         translates=multilingual and _has_learnt_to_translate(config, generation),
         transcribe_token=token("transcribe"),
         translate_token=token("translate"),
@@ -93,6 +95,15 @@ def _has_learnt_to_translate(config: dict[str, Any], generation: dict[str, Any])
     # transcribe. Asked to translate, they answer in the language that is spoken.
     pruned = 2 * config["decoder_layers"] < config["encoder_layers"]
     return not pruned or generation.get("task") == "translate"
+
+
+def _fixed_language(folder: Folder, tokenizer: Tokenizer) -> str:
+    # Never from config.json, where OpenAI's own multilingual models force English.
+    generation = folder.json("generation_config.json")
+    if isinstance(language := generation.get("language"), str):
+        return language.strip("<|>")
+    forced = dict(generation.get("forced_decoder_ids") or ()).get(1)
+    return next((code for code, token in _languages(tokenizer).items() if token == forced), "")
 
 
 def _languages(tokenizer: Tokenizer) -> dict[str, int]:

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import logging
 import os
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -16,10 +17,12 @@ from torch import Tensor
 
 from model_runtime.kernels.plain import OneDnnProduct, Tail
 from model_runtime.layers import Activation, LayerNorm
+from model_runtime.machine import cache_folder
 
 log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
+_BUILT_IN = SOURCES / "built"
 _TORCH = Path(torch.__file__).parent
 # Without contraction, a row's result is the same in a tile of any size.
 _COMMON_FLAGS = "-std=c++20 -O2 -fno-strict-aliasing -fno-math-errno -ffp-contract=off"
@@ -44,11 +47,6 @@ def compiler() -> str | None:
     return shutil.which(os.environ.get("CXX", "g++"))
 
 
-def cache_folder() -> Path:
-    """Returns the folder for what was compiled. All of it can be deleted."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slotstream"
-
-
 def flags(isa: str) -> list[str]:
     """Returns the compiler's options for a file that includes the kernels."""
     folders = [f"-I{SOURCES / folder}" for folder in (isa, "common")]
@@ -58,12 +56,9 @@ def flags(isa: str) -> list[str]:
 @functools.cache
 def load(isa: str) -> Operators:
     """Returns the operators, building them unless the cache has them. Raises OSError."""
-    sources = sorted([*SOURCES.glob("*/*.h"), *SOURCES.glob("*/*.cpp")])
-    recipe = repr([_COMMON_FLAGS, _FLAGS[isa], [source.read_bytes() for source in sources]])
-    library = cache_folder() / f"{isa}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
-    if not library.exists():
-        _build(isa, library)
-    torch.ops.load_library(library)
+    name = _library_name(isa)
+    built = (folder / name for folder in (_BUILT_IN, cache_folder(writable=False)))
+    torch.ops.load_library(next(filter(Path.exists, built), None) or _build(isa, cache_folder()))
     fake = torch.library.register_fake
     fake(f"slotstream_{isa}::linear", _linear_shape)
     fake(f"slotstream_{isa}::store", lambda *_: None)
@@ -71,7 +66,21 @@ def load(isa: str) -> Operators:
     return getattr(torch.ops, f"slotstream_{isa}")
 
 
-def _build(isa: str, library: Path) -> None:
+def build_into_package() -> list[Path]:
+    """Builds the libraries of all instruction sets that a processor of this kind may have."""
+    on_arm = platform.machine() in ("aarch64", "arm64")
+    return [_build(isa, _BUILT_IN) for isa in _FLAGS if (isa == "neon") == on_arm]
+
+
+def _library_name(isa: str) -> str:
+    sources = sorted([*SOURCES.glob("*/*.h"), *SOURCES.glob("*/*.cpp")])
+    recipe = repr([_COMMON_FLAGS, _FLAGS[isa], [source.read_bytes() for source in sources]])
+    return f"{isa}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
+
+
+def _build(isa: str, folder: Path) -> Path:
+    if (library := folder / _library_name(isa)).exists():
+        return library
     if (cxx := compiler()) is None:
         raise OSError("no C++ compiler was found to build them")
     library.parent.mkdir(parents=True, exist_ok=True)
@@ -88,6 +97,7 @@ def _build(isa: str, library: Path) -> None:
             if built.returncode:
                 raise OSError(f"they did not build: {built.stderr[:500]}")
             unfinished.rename(library)
+    return library
 
 
 def _linear_shape(x: Tensor, packed: Tensor, outputs: int, *_: object) -> Tensor:

@@ -9,11 +9,12 @@ import grpc
 import typer
 
 from model_runtime.config import StartupError
-from slotstream.cli import admin, serve
+from slotstream.cli import admin
 from slotstream.cli.bench import bench
 from slotstream.cli.caption import caption
 from slotstream.cli.terminal import FAILED, REFUSED, WRONG_USAGE, describe, say
 from slotstream.cli.transcribe import transcribe
+from slotstream.distribution import CLIENT_ONLY, DISTRIBUTION, HAS_SERVER
 from slotstream.errors import SlotstreamError
 
 # Without a markup mode, help such as [NAME=]ID is shown as it is written.
@@ -24,16 +25,32 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (transcribe, caption, serve.serve, serve.status, serve.stop):
+app.command()(transcribe)
+app.command()(caption)
+if HAS_SERVER:
+    from slotstream.cli import serve
+
+    for control in (serve.serve, serve.status, serve.stop):
+        app.command()(control)
+else:
+    _ANY_OPTIONS = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+    @app.command("serve", hidden=True, context_settings=_ANY_OPTIONS)
+    @app.command("status", hidden=True, context_settings=_ANY_OPTIONS)
+    @app.command("stop", hidden=True, context_settings=_ANY_OPTIONS)
+    def _needs_server() -> None:
+        raise StartupError(CLIENT_ONLY)
+
+
+for command in (admin.requests, admin.stats, bench):
     app.command()(command)
-for command in (admin.models, admin.requests, admin.stats, bench):
-    app.command()(command)
+app.add_typer(admin.models, name="models")
 app.add_typer(admin.slots, name="slots")
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"slotstream {version('slotstream')}")
+        print(DISTRIBUTION, version(DISTRIBUTION))
         raise typer.Exit
 
 

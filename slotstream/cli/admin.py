@@ -21,10 +21,12 @@ from slotstream.client.reports import Slot, SlotCounts
 _TIMEOUT_SECONDS = 30
 
 slots = typer.Typer(help="Show and free the cache's slots.")
+models = typer.Typer(help="List a server's models, or load and unload them.")
 
 
 _FormatFlag = Annotated[OutputFormat, Option("--format", help="json prints one object a line.")]
 _ModelFlag = Annotated[str | None, Option(metavar="NAME", help="Only this model.")]
+_ModelName = Annotated[str, typer.Argument(metavar="NAME", help="As `slotstream models` lists it.")]
 
 
 @slots.command("list")
@@ -113,16 +115,22 @@ def requests(
         write("No requests are running.\n")
 
 
-def models(
+@models.callback(invoke_without_command=True)
+def list_models(
+    context: typer.Context,
     server: flags.Server = DEFAULT_ADDRESS,
     format: _FormatFlag = OutputFormat.TEXT,
     api_key: flags.ApiKey = None,
     tls: flags.Tls = False,
     tls_ca: flags.TlsCa = None,
 ) -> None:
-    """List a server's models."""
+    if command := context.invoked_subcommand:
+        sources = (context.get_parameter_source(name) for name in context.params)
+        if any(source and source.name == "COMMANDLINE" for source in sources):
+            raise typer.BadParameter(f"put the options after `{command}`")
+        return
     with _connect(server, api_key, tls_ca or tls) as client:
-        served = client.list_models()
+        served = client.list_models(include_unloaded=True)
     if format is OutputFormat.JSON:
         _write_json(served)
         return
@@ -132,8 +140,37 @@ def models(
         # OpenAI's newer names would fill the screen. They go with whisper-1.
         names = [name for name in m.aliases if not name.startswith("gpt-")]
         aliases, abilities = ", ".join(names), ", ".join(m.abilities)
-        rows.append([m.name, kind, aliases, m.ready_replicas, m.limits.max_beams, abilities])
-    print_table(["Model", "Kind", "Also called", ">Replicas", ">Beams", "Abilities"], rows)
+        replicas, beams = m.ready_replicas, m.limits.max_beams
+        rows.append([m.name, kind, aliases, replicas, beams, abilities, m.state])
+    print_table(["Model", "Kind", "Also called", ">Replicas", ">Beams", "Abilities", "State"], rows)
+
+
+@models.command()
+def load(
+    name: _ModelName,
+    server: flags.Server = DEFAULT_ADDRESS,
+    api_key: flags.AdminKey = None,
+    tls: flags.Tls = False,
+    tls_ca: flags.TlsCa = None,
+) -> None:
+    """Serve a model that the server's settings list, and wait until it is warm."""
+    with Client(server, api_key=api_key, tls=tls_ca or tls) as client:
+        write(f"{printable(client.load_model(name).name)} is loaded.\n")
+
+
+@models.command()
+def unload(
+    name: _ModelName,
+    server: flags.Server = DEFAULT_ADDRESS,
+    api_key: flags.AdminKey = None,
+    tls: flags.Tls = False,
+    tls_ca: flags.TlsCa = None,
+) -> None:
+    """Stop serving a model, and free its memory once its running requests have ended."""
+    with Client(server, api_key=api_key, tls=tls_ca or tls) as client:
+        if running := client.list_requests(model=name):
+            say(f"waiting for {_count(running, 'request')}; `slots evict --model` would end them")
+        write(f"{printable(client.unload_model(name).name)} is unloaded.\n")
 
 
 def stats(

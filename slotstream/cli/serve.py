@@ -24,9 +24,11 @@ logger = logging.getLogger(__name__)
 # In Ray, for the actors of the detached service.
 _NAMESPACE = "slotstream"
 # Flags that may be repeated are named for one item.
-_REPEATED = {"models": "--model", "api_keys": "--api-key"}
+_REPEATED = {"models": "--model", "loadable": "--loadable", "api_keys": "--api-key"}
 _METAVARS = {
     "models": "[NAME=]ID_OR_FOLDER",
+    "loadable": "[NAME=]ID_OR_FOLDER",
+    "idle_unload": "SECONDS",
     "device": "auto|cpu|cuda",
     "precision": "auto|float32|float16|bfloat16|int8",
     "kernels": "auto|amx|avx512_vnni|avx_vnni|avx2|neon|torch",

@@ -19,8 +19,8 @@ from slotstream.cli.terminal import INTERRUPTED
 from slotstream.client.asynchronous import AsyncClient
 from slotstream.client.blocking import Client
 from slotstream.client.connection import Unreachable
+from slotstream.distribution import CLIENT_ONLY, HAS_SERVER
 from slotstream.errors import SlotstreamError
-from slotstream.launcher.workers import log_to_stderr, use_process_environment
 from slotstream.library.engine import AsyncEngine, Engine
 
 AnyClient = TypeVar("AnyClient", Client, AsyncClient)
@@ -40,6 +40,8 @@ class Target:
     def __post_init__(self) -> None:
         if self.server and (self.device or self.precision):
             raise typer.BadParameter("--device and --precision have no effect with --server")
+        if not (self.server or HAS_SERVER):
+            raise typer.BadParameter(f"give --server HOST:PORT or SLOTSTREAM_SERVER: {CLIENT_ONLY}")
 
     @property
     def served_name(self) -> str | None:
@@ -63,6 +65,8 @@ class Target:
 
     def _start_engine(self, kind: type[Engine | AsyncEngine]) -> Engine | AsyncEngine:
         """Returns a warm engine, with the process-wide settings that the library may not make."""
+        from slotstream.launcher.workers import log_to_stderr, use_process_environment
+
         use_process_environment()
         log_to_stderr(times=False)  # The log is progress, with no line for a request.
         logging.getLogger("slotstream.gateway").setLevel(logging.WARNING)

@@ -94,9 +94,17 @@ class AsyncClient:
         """Yields an image's captions as they are made."""
         return _events(lambda: self._connection.caption(image, options))
 
-    async def list_models(self) -> list[Model]:
+    async def list_models(self, *, include_unloaded: bool = False) -> list[Model]:
         """The served models, with their abilities and limits."""
-        return await asyncio.to_thread(self._client.list_models)
+        return await asyncio.to_thread(self._client.list_models, include_unloaded=include_unloaded)
+
+    async def load_model(self, name: str) -> Model:
+        """Serves a model that the server's settings list. Returns once it is warm."""
+        return await asyncio.to_thread(self._client.load_model, name)
+
+    async def unload_model(self, name: str) -> Model:
+        """Stops serving a model. Returns once its requests have ended, and its memory is free."""
+        return await asyncio.to_thread(self._client.unload_model, name)
 
     async def list_slots(
         self, *, model: str | None = None, include_cached: bool = False

@@ -89,11 +89,22 @@ class Client:
         """Yields an image's captions as they are made."""
         yield from _events(self._connection.caption(image, options))
 
-    def list_models(self) -> list[Model]:
+    def list_models(self, *, include_unloaded: bool = False) -> list[Model]:
         """The served models, with their abilities and limits."""
-        request = models_pb2.ListModelsRequest()
+        request = models_pb2.ListModelsRequest(include_unloaded=include_unloaded)
         response = self._connection.ask("ListModels", request)
         return [read(Model, model) for model in response.models]
+
+    def load_model(self, name: str) -> Model:
+        """Serves a model that the server's settings list. Returns once it is warm."""
+        return read(
+            Model, self._connection.ask("LoadModel", admin_pb2.LoadModelRequest(model=name))
+        )
+
+    def unload_model(self, name: str) -> Model:
+        """Stops serving a model. Returns once its requests have ended, and its memory is free."""
+        request = admin_pb2.UnloadModelRequest(model=name)
+        return read(Model, self._connection.ask("UnloadModel", request))
 
     def list_slots(self, *, model: str | None = None, include_cached: bool = False) -> list[Slot]:
         """The leased slots: none when the server is idle."""

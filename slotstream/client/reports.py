@@ -25,6 +25,7 @@ class Model:
     limits: ModelLimits
     ready_replicas: int
     target_languages: list[str] = field(default_factory=list)
+    state: str = "loaded"
 
 
 @dataclass(frozen=True)

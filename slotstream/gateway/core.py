@@ -14,7 +14,7 @@ from slotstream.gateway import vision
 from slotstream.gateway.admin.metrics import Metrics
 from slotstream.gateway.admin.service import Admin, OwnRequests
 from slotstream.gateway.auth import Caller, Keys
-from slotstream.gateway.cluster.directory import Directory, GatewayRecord
+from slotstream.gateway.cluster.directory import Directory, GatewayRecord, ModelDemand
 from slotstream.gateway.cluster.folder import FolderDirectory
 from slotstream.gateway.cluster.peers import Peers
 from slotstream.gateway.families import ADAPTERS
@@ -33,7 +33,7 @@ from slotstream.gateway.speech.live import transcribe_live
 from slotstream.settings import Settings
 from slotstream_protos.v1.admin_pb2 import ReplicaStats
 from slotstream_protos.v1.events_pb2 import Event, Started
-from slotstream_protos.v1.models_pb2 import ListModelsResponse
+from slotstream_protos.v1.models_pb2 import ListModelsResponse, Model
 from slotstream_protos.v1.speech_pb2 import LiveMode, TranscribeOptions
 from slotstream_protos.v1.vision_pb2 import CaptionOptions
 
@@ -69,7 +69,7 @@ class Gateway:
         self._metrics = Metrics([model.name for model in registry], self._replica_stats)
         self._admission = Admission(settings.max_requests, settings.max_sockets, self._metrics)
         self.own_requests = OwnRequests(name, self._admission, self._router, self._metrics)
-        self.admin = Admin(self.own_requests, self._peers, self._router, registry)
+        self.admin = Admin(self.own_requests, self._peers, self._router, registry, self._describe)
 
     def authenticate(self, key: str | None, admin: bool = False) -> Caller:
         return self._keys.authenticate(key, admin)
@@ -120,26 +120,26 @@ class Gateway:
         work = functools.partial(_on_upload, vision.caption, chunks, size)
         return self._serve(caller, "caption", options, size, work)
 
-    def list_models(self) -> ListModelsResponse:
-        ready = {model: len(self._router.usable(model.name)) for model in self._registry}
-        models = [self._registry.describe(model, self.settings, ready[model]) for model in ready]
-        return ListModelsResponse(models=models)
+    def list_models(self, include_unloaded: bool = False) -> ListModelsResponse:
+        models = self._registry if include_unloaded else self._registry.served()
+        return ListModelsResponse(models=map(self._describe, models))
 
     @property
     def ready(self) -> bool:
-        """Whether every model has a replica, and new requests are taken."""
-        served = all(self._router.usable(model.name) for model in self._registry)
-        return served and not self._admission.draining
+        """Whether every served model would take a request now."""
+        return all(map(self._takes_requests, self._registry.served())) and not self.draining
+
+    @property
+    def draining(self) -> bool:
+        return self._admission.draining
 
     def serves(self, kind: str) -> bool:
         """Whether some model of this kind would take a request now."""
-        models = (model for model in self._registry if model.spec.kind == kind)
-        return any(self._router.usable(m.name) for m in models) and not self._admission.draining
+        return any(self._takes_requests(m) for m in self._registry.served() if m.spec.kind == kind)
 
     def serves_model(self, name: str) -> bool:
         """Whether this model would take a request now."""
-        usable = self._router.usable(self._registry.find(name).name)
-        return bool(usable) and not self._admission.draining
+        return self._takes_requests(self._registry.find(name))
 
     def metrics_text(self) -> str:
         if self._folder is None:
@@ -150,7 +150,8 @@ class Gateway:
     async def exchange(self, directory: Directory, peer_address: str) -> None:
         """Tells the directory about this gateway, and learns about the rest of the cluster."""
         load, request_ids = self._router.load(), frozenset(self._admission.runs)
-        await directory.announce(GatewayRecord(self.name, peer_address, load, request_ids))
+        demands = {model.name: self._demand(model) for model in self._registry}
+        await directory.announce(GatewayRecord(self.name, peer_address, load, request_ids, demands))
         if self._folder is not None:
             self._folder.share_metrics(self.name, self._metrics.own_text())
         if (replicas := await directory.replicas()) is not None:
@@ -193,15 +194,26 @@ class Gateway:
             if not claimed:
                 raise already_running(request.id)
             yield Event(started=Started(request_id=request.id, model=request.model.name))
+            await request.wait_for_model()
             async for event in work:
                 yield event
+
+    def _takes_requests(self, model: ServedModel) -> bool:
+        return (model.dormant or bool(self._router.usable(model.name))) and not self.draining
+
+    def _describe(self, model: ServedModel) -> Model:
+        return self._registry.describe(model, self.settings, len(self._router.usable(model.name)))
+
+    def _demand(self, model: ServedModel) -> ModelDemand:
+        requests = sum(run.request.model is model for run in self._admission.runs.values())
+        return ModelDemand(model.order, requests, time.monotonic() - model.used_at)
 
     def _replica_stats(self) -> list[ReplicaStats]:
         return [r.stats for r in self._router.connected()] + self._router.unready_stats()
 
 
 def _warm(model: ServedModel) -> ServedModel:
-    if model.max_sequences is None:
+    if model.max_sequences is None and not model.dormant:
         message = f"{model.name} is warming up; try again shortly"
         raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, message)
     return model

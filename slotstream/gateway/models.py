@@ -1,7 +1,8 @@
 """The served models, and the names by which requests find them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import grpc
@@ -10,8 +11,9 @@ from tokenizers import Tokenizer
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import MAX_BEAMS, ModelSpec, SpeechSpec
 from slotstream.errors import SlotstreamError, invalid
+from slotstream.gateway.cluster.directory import LOADED, ModelState, ModelStatus, Order
 from slotstream.gateway.requests.uploads import MAX_MESSAGE_BYTES
-from slotstream.settings import ModelEntry, Settings
+from slotstream.settings import Settings
 from slotstream_protos.v1 import models_pb2
 
 # Each means the default speech model, so that OpenAI's clients need only a new base URL.
@@ -35,43 +37,79 @@ class ServedModel:
     # The self slots of its smallest replica, and so the most that one lease can hold. None until
     # a replica has been ready.
     max_sequences: int | None = None
+    status: ModelStatus = LOADED  # as the supervisor last gave it
+    order: Order = LOADED.order  # the latest, which may be this gateway's own
+    dormant: bool = False  # It has no replica by design, so a request waits for a load.
+    used_at: float = field(default_factory=time.monotonic)
 
     @property
     def max_beams(self) -> int:
         return min(MAX_BEAMS, self.max_sequences or MAX_BEAMS)
 
+    @property
+    def state(self) -> ModelState:
+        if self.order > self.status.order:
+            return "loading" if self.order.served else "unloading"
+        return self.status.state
+
+    def follow(self, status: ModelStatus) -> None:
+        self.status, self.order = status, max(self.order, status.order)
+        self.dormant |= status.state != "loaded"
+
+    def check_load(self, since: Order) -> None:
+        """Raises if a load has failed since that order."""
+        if self.status.failure and self.status.order > since:
+            message = f"{self.name} could not be loaded: {self.status.failure}"
+            raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, message)
+
 
 class ModelRegistry:
-    def __init__(self, entries: Sequence[ModelEntry]) -> None:
+    """Holds every model that the operator has listed, whether it is served or not."""
+
+    def __init__(self, settings: Settings) -> None:
         """Blocks while it reads, or downloads, each model's config and tokenizer."""
         self._models: list[ServedModel] = []
-        for entry in entries:
-            checkpoint = open_checkpoint(entry.source, weights=False)
-            self._models.append(ServedModel(entry.name, checkpoint.spec, checkpoint.tokenizer))
-        self._defaults = {model.spec.kind: model for model in reversed(self._models)}
+        for entry in (entries := settings.listed_models):
+            checkpoint = open_checkpoint(entry.checkpoint, weights=False)
+            self._models.append(
+                model := ServedModel(entry.name, checkpoint.spec, checkpoint.tokenizer)
+            )
+            if entry in settings.loadable:
+                model.order = Order(0, served=settings.idle_unload is not None)
+                model.follow(ModelStatus(model.order, "idle" if model.order.served else "unloaded"))
         self._by_name = {model.name: model for model in self._models}
         for entry, model in zip(entries, self._models, strict=True):
             if not Path(entry.source).expanduser().is_dir():  # Callers are not told our paths.
                 self._by_name.setdefault(entry.source, model)
-        for name in _OPENAI_NAMES if "speech" in self._defaults else ():
-            self._by_name.setdefault(name, self._defaults["speech"])
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models)
 
+    def served(self) -> list[ServedModel]:
+        return [model for model in self if model.order.served]
+
+    def listed(self, name: str) -> ServedModel:
+        """Returns the model of this name, even if it is unloaded."""
+        if (model := self._names().get(name.strip())) is None:
+            listed = ", ".join(model.name for model in self)
+            message = (
+                f"model {name[:100]!r} is not among this server's models or loadable: {listed}"
+            )
+            raise SlotstreamError(grpc.StatusCode.NOT_FOUND, message)
+        return model
+
     def find(self, name: str, kind: str | None = None) -> ServedModel:
-        """An empty name means the first model of the kind."""
-        if name:
-            model = self._by_name.get(name.strip())
-        else:
-            model = next((model for model in self if model.spec.kind == kind), None)
+        """Returns a served model. An empty name means the first of the kind."""
+        model = self._names().get(name.strip()) if name else self._default(kind)
         if model is None and name == _OPENAI_DIARIZER:
             reason = "no model here tells speakers apart; use gpt-4o-transcribe"
             raise SlotstreamError(grpc.StatusCode.NOT_FOUND, f"{name} is not served: {reason}")
-        if model is None:
+        if model is None or not model.order.served:
             missing = f"model {name[:100]!r} is not" if name else f"no {kind} model is"
-            served = ", ".join(model.name for model in self)
-            raise SlotstreamError(grpc.StatusCode.NOT_FOUND, f"{missing} served; served: {served}")
+            until = f" until `slotstream models load {model.name}`" if model else ""
+            served = ", ".join(model.name for model in self.served()) or "none"
+            message = f"{missing} served{until}; served: {served}"
+            raise SlotstreamError(grpc.StatusCode.NOT_FOUND, message)
         if kind not in (None, model.spec.kind):
             raise invalid(
                 f"{model.name} is a {model.spec.kind} model; this call needs a {kind} one"
@@ -80,14 +118,15 @@ class ModelRegistry:
 
     def describe(self, model: ServedModel, settings: Settings, replicas: int) -> models_pb2.Model:
         spec = model.spec
-        names = [name for name, named in self._by_name.items() if named is model]
+        names = [name for name, named in self._names().items() if named is model]
         described = models_pb2.Model(
             name=model.name,
             aliases=names[1:],
             kind=spec.kind,
             family=spec.family,
             abilities=spec.abilities,
-            is_default=self._defaults[spec.kind] is model,
+            is_default=self._default(spec.kind) is model,
+            state=model.state,
             ready_replicas=replicas,
             limits=models_pb2.ModelLimits(
                 max_beams=model.max_beams,
@@ -103,3 +142,11 @@ class ModelRegistry:
         else:
             described.limits.max_image_pixels = settings.max_image_pixels
         return described
+
+    def _default(self, kind: str | None) -> ServedModel | None:
+        return next((model for model in self.served() if model.spec.kind == kind), None)
+
+    def _names(self) -> dict[str, ServedModel]:
+        speech = self._default("speech")
+        free = (name for name in _OPENAI_NAMES if name not in self._by_name)
+        return self._by_name | (dict.fromkeys(free, speech) if speech else {})

@@ -144,8 +144,7 @@ async def _streaming_caption(call: _ServerCall) -> None:
 
 
 async def _list_models(call: _ServerCall) -> Message:
-    await call.first()
-    return call.gateway.list_models()
+    return call.gateway.list_models((await call.first()).include_unloaded)
 
 
 def _admin(method: Callable[[Admin, Any], Awaitable[Message]]) -> _Method:
@@ -167,6 +166,8 @@ _METHODS: dict[str, _Method] = {
     "ListRequests": _admin(Admin.list_requests),
     "EvictSlots": _admin(Admin.evict),
     "GetStats": _admin(Admin.stats),
+    "LoadModel": _admin(Admin.load_model),
+    "UnloadModel": _admin(Admin.unload_model),
 }
 
 
@@ -237,7 +238,9 @@ class _PeerService:
         return self._own.stats()
 
     async def ListSlots(self, query: Any, context: Any) -> None:
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "slots are listed by their replicas")
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "no gateway asks this of another")
+
+    LoadModel = UnloadModel = ListSlots
 
 
 def add_peer_service(server: grpc.aio.Server, own: OwnRequests) -> None:

@@ -43,7 +43,7 @@ async def start_gateway(
     """
     ports.check_tls(settings)
     configure_pillow(settings.max_image_pixels)
-    registry = await asyncio.to_thread(ModelRegistry, settings.models)
+    registry = await asyncio.to_thread(ModelRegistry, settings)
     if any(model.spec.kind == "speech" for model in registry):
         await asyncio.to_thread(vad.warm_up)
     shared = FolderDirectory(folder) if folder else None

@@ -6,15 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from model_runtime.devices import choose_runtime, cuda_device_count
-from slotstream.gateway.cluster.directory import MemoryDirectory, ReplicaRecord
+from model_runtime.devices import choose_runtime, probe_cuda
+from slotstream.gateway.cluster.directory import GatewayRecord, MemoryDirectory, ReplicaRecord
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.models import ModelRegistry
 from slotstream.gateway.speech import vad
 from slotstream.launcher import preflight
 from slotstream.launcher.executors.thread import ThreadExecutor
 from slotstream.launcher.plan import PlacementPlan
-from slotstream.launcher.supervisor import Supervisor, first_of, report_failures
+from slotstream.launcher.supervisor import Supervisor
+from slotstream.launcher.watch import first_of, report_failures
 from slotstream.settings import ModelEntry, Settings, load_settings
 from slotstream_protos.transport import IN_PROCESS
 
@@ -29,6 +30,7 @@ _FIXED: dict[str, Any] = {
     "gateways": 1,
     "replicas": 1,
     "detach": False,
+    "loadable": (),
 }
 _NO_TOKEN = ""  # Direct links check none.
 
@@ -49,7 +51,7 @@ class EmbeddedService:
     async def _run_gateway(
         self, supervisor: Supervisor, on_warm: Callable[[Gateway], None]
     ) -> None:
-        registry = await asyncio.to_thread(ModelRegistry, self.settings.models)
+        registry = await asyncio.to_thread(ModelRegistry, self.settings)
         if any(model.spec.kind == "speech" for model in registry):
             await asyncio.to_thread(vad.warm_up)
         gateway = Gateway(self.settings, registry, _NO_TOKEN, "engine")
@@ -69,15 +71,18 @@ class EmbeddedService:
             await gateway.close()
 
 
-async def _publish(gateway: Gateway, records: Sequence[ReplicaRecord]) -> None:
+async def _publish(
+    gateway: Gateway, records: Sequence[ReplicaRecord]
+) -> list[GatewayRecord] | None:
     directory = MemoryDirectory()
     await directory.publish(records)
     await gateway.exchange(directory, peer_address="")
+    return await directory.gateways()
 
 
 def default_model(kind: str, device: str) -> str:
     """Returns the "speech" or "vision" model that a server on this machine would serve."""
-    on_gpu = device != "cpu" and cuda_device_count() > 0
+    on_gpu = device != "cpu" and preflight.local_gpus("auto", probe_cuda) > 0
     return preflight.DEFAULT_MODELS[kind, "cuda" if on_gpu else "cpu"]
 
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from model_runtime.tasks import spawn
 from slotstream.gateway import ports
-from slotstream.gateway.cluster.directory import ReplicaRecord
+from slotstream.gateway.cluster.directory import GatewayRecord, ReplicaRecord, exchange
 from slotstream.gateway.cluster.folder import FolderDirectory
 from slotstream.launcher.executors import WorkerHandle, WorkerLost
 from slotstream.launcher.executors.process import ChildProcesses
-from slotstream.launcher.supervisor import (
+from slotstream.launcher.watch import (
     Supervised,
     first_of,
     probe_until_hung,
@@ -51,8 +51,8 @@ class GatewayWorker:
         """Returns only if the gateway breaks, so the caller hears at once when this worker dies."""
         await asyncio.shield((await self._running()).broken)
 
-    async def publish(self, records: Sequence[ReplicaRecord]) -> None:
-        await (await self._running()).directory.publish(records)
+    async def publish(self, records: Sequence[ReplicaRecord]) -> list[GatewayRecord] | None:
+        return await exchange((await self._running()).directory, records)
 
     async def wait_ready(self) -> None:
         await (await self._running()).wait_ready()
@@ -77,11 +77,12 @@ class SupervisedGateway(Supervised):
         self._token = token
         self._worker: WorkerHandle | None = None  # while it listens
 
-    async def call(self, method: str, *arguments: Any, seconds: float | None = None) -> None:
+    async def call(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
         """Calls the gateway, unless it is away or silent: then it is being replaced."""
         if self._worker is not None:
             with contextlib.suppress(WorkerLost, TimeoutError):
-                await asyncio.wait_for(self._worker.call(method, *arguments), seconds)
+                return await asyncio.wait_for(self._worker.call(method, *arguments), seconds)
+        return None
 
     async def drain(self) -> None:
         await self.call("drain", seconds=self._settings.drain_timeout + self._settings.hang_seconds)
@@ -138,7 +139,7 @@ class GatewayGroup:
         ]
 
     async def wait_ready(self) -> None:
-        await wait_started(self._gateways, lambda: True)
+        await wait_started(lambda: self._gateways, lambda: True)
         await asyncio.gather(*(gateway.call("wait_ready") for gateway in self._gateways))
         self._warm.set()
 

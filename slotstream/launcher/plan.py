@@ -1,11 +1,7 @@
 """Decides which replicas share a device, and what each gets of it."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-
-import psutil
 
 from model_runtime.config import ReplicaConfig
 
@@ -15,12 +11,14 @@ class PlannedReplica:
     name: str
     config: ReplicaConfig
     bundle: int  # one GPU, or a share of one machine's cores
+    preload: bool = True  # False: its model is only loadable
 
 
 @dataclass(frozen=True)
 class PlacementPlan:
     replicas: tuple[PlannedReplica, ...]
     resources: dict[str, float]  # what each bundle reserves in a cluster
+    idle_unload: float | None = None  # seconds
 
     @property
     def bundles(self) -> int:
@@ -34,7 +32,7 @@ class Place:
     host: str
     bundle: int
     device: str  # names the memory that it uses: a GPU's or a node's
-    sharers: int  # replicas on that device, itself included
+    sharers: int  # replicas that are loaded on that device at the start
     config: ReplicaConfig  # with its threads
 
 
@@ -77,19 +75,24 @@ def place_on(
     bundles = [other.bundle for other in on_node]
     threads = replica.config.threads or max(1, cores // len(set(bundles)))
     config, bundle = replace(replica.config, threads=threads), replica.bundle
+    loaded = [other.bundle for other in on_node if other.preload]
     if config.device == "cuda":
-        return Place(host, bundle, f"{node}/{bundle}", bundles.count(bundle), config)
-    return Place(host, bundle, node, len(on_node), config)
+        return Place(host, bundle, f"{node}/{bundle}", loaded.count(bundle), config)
+    return Place(host, bundle, node, len(loaded), config)
 
 
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Counts the physical cores that `taskset` and a container's quota leave this process."""
-    limits = [psutil.cpu_count(logical=False) or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    for names in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:  # v2 and v1
-        if (cgroup / names[0]).exists():
-            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
-            if quota.isdecimal():
-                limits.append(int(quota) // int(period))
-    return max(1, min(limits))
+def choose_nodes(plan: PlacementPlan, room: Mapping[str, int]) -> list[str | None]:
+    """Returns each bundle's node, given how many bundles each has room for. None: no room.
+
+    A model's replicas go to different nodes if they can, so that they do not fail together.
+    """
+    left, chosen = dict(room), list[str | None]()
+    for bundle in range(plan.bundles):
+        names = {replica.config.name for replica in plan.replicas if replica.bundle == bundle}
+        placed = [r for r in plan.replicas if r.bundle < bundle and r.config.name in names]
+        twins = [chosen[replica.bundle] for replica in placed]
+        ranked = [(twins.count(n), chosen.count(n), -left[n], n) for n in left if left[n] >= 1]
+        chosen.append(node := min(ranked)[-1] if ranked else None)
+        if node:
+            left[node] -= 1
+    return chosen

@@ -6,17 +6,20 @@ import importlib
 import secrets
 from collections.abc import Iterator
 from concurrent import futures
+from functools import partial
 from typing import TYPE_CHECKING
 
 from model_runtime.config import StartupError
 from slotstream.gateway import ports
+from slotstream.gateway.cluster.directory import exchange
 from slotstream.launcher import preflight
 from slotstream.launcher.executors import Executor
 from slotstream.launcher.executors.process import ChildProcesses, ProcessExecutor, child_processes
 from slotstream.launcher.executors.ray.session import ray_executor
 from slotstream.launcher.executors.thread import ThreadExecutor
 from slotstream.launcher.gateways import GatewayGroup
-from slotstream.launcher.supervisor import Supervisor, first_of, report_failures
+from slotstream.launcher.supervisor import Supervisor
+from slotstream.launcher.watch import first_of, report_failures
 from slotstream.launcher.workers import use_process_environment
 from slotstream.settings import Settings
 from slotstream_protos.transport import IN_PROCESS
@@ -109,7 +112,7 @@ class ForegroundService:
     async def _run(self) -> None:
         gateway = await self._start_gateway()
         try:
-            published = self._supervisor.keep_published(gateway.directory.publish)
+            published = self._supervisor.keep_published(partial(exchange, gateway.directory))
             await first_of(
                 self._serve(gateway), published, _signalled(self._abort), _broken(gateway)
             )

@@ -1,250 +1,150 @@
-"""Keeps a plan's replicas running on an executor, and publishes their addresses."""
+"""Runs the replicas of the models that are wanted, and publishes their addresses."""
 
 import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn
 
-from model_runtime.config import StartupError
-from slotstream.gateway.cluster.directory import ReplicaRecord
-from slotstream.launcher.executors import Executor, WorkerHandle, WorkerLost
+from slotstream.gateway.cluster.directory import GatewayRecord, ReplicaRecord
+from slotstream.launcher.executors import Executor
+from slotstream.launcher.lifecycle import ModelLifecycle
 from slotstream.launcher.plan import MemoryBudgets, Place, PlannedReplica
-from slotstream.launcher.workers import CacheDaemonWorker, DecoderWorker, EncoderWorker, Role
-from slotstream_protos.internal.cache_pb2_grpc import CacheStub
-from slotstream_protos.internal.decoder_pb2_grpc import DecoderStub
-from slotstream_protos.internal.encoder_pb2_grpc import EncoderStub
-from slotstream_protos.transport import CallFailed, connect
-from slotstream_protos.v1.admin_pb2 import GetStatsRequest
+from slotstream.launcher.replica import ReplicaContext, SupervisedReplica
+from slotstream.launcher.watch import first_of, wait_started
+from slotstream.launcher.workers import ROLES
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
-Publish = Callable[[Sequence[ReplicaRecord]], Awaitable[None]]
+# Publishes the replicas, and returns what the gateways report, if that is known.
+Exchange = Callable[[Sequence[ReplicaRecord]], Awaitable[Sequence[GatewayRecord] | None]]
 
-_STUBS = {CacheDaemonWorker: CacheStub, EncoderWorker: EncoderStub, DecoderWorker: DecoderStub}
-_MAX_START_SECONDS = 3600  # Long enough to download and compile a large model.
 _PUBLISH_SECONDS = 1.0  # Also how soon an emptied Redis knows the replicas again.
 _PROGRESS_SECONDS = 10
-# A worker is hung after this many probes in a row. Counting them, rather than time, keeps a
-# supervisor that was itself suspended from blaming its workers.
-_PROBES = 4
+# Between withdrawing replicas and ending them, so that no gateway takes that for a failure.
+_WITHDRAWAL_SECONDS = 1.0
 
 
 class Supervisor:
     def __init__(self, executor: Executor, token: str, hang_seconds: float) -> None:
-        self.executor = executor
         self.token = token
-        self.hang_seconds = hang_seconds
-        self.budgets = MemoryBudgets()
-        self.changed = asyncio.Event()
-        self.replicas = [SupervisedReplica(planned, self) for planned in executor.plan.replicas]
+        self._budgets = MemoryBudgets()
+        self._changed = asyncio.Event()
+        context = ReplicaContext(executor, token, hang_seconds, self._changed, self._budget)
+        by_model = itertools.groupby(executor.plan.replicas, lambda each: each.config.name)
+        self.models = [SupervisedModel(list(planned), context) for _, planned in by_model]
+
+    @property
+    def replicas(self) -> list[SupervisedReplica]:
+        return [replica for model in self.models for replica in model.replicas]
 
     @property
     def serving(self) -> bool:
-        """Whether every model has a ready replica."""
-        served = {replica.planned.config.name for replica in self.replicas if replica.ready}
-        return all(replica.planned.config.name in served for replica in self.replicas)
+        """Whether every loaded model has a ready replica."""
+        loaded = (model for model in self.models if model.lifecycle.status().state == "loaded")
+        return all(any(replica.ready for replica in model.replicas) for model in loaded)
 
     async def run(self) -> None:
         """Runs until it is cancelled, and then ends every worker."""
-        await first_of(*(replica.run() for replica in self.replicas))
+        await first_of(*(model.run() for model in self.models))
 
-    async def keep_published(self, publish: Publish) -> NoReturn:
+    async def keep_published(self, exchange: Exchange) -> NoReturn:
         while True:
-            self.changed.clear()
-            await publish([replica.record() for replica in self.replicas])
+            self._changed.clear()
+            reports = await exchange([record for each in self.models for record in each.records()])
+            for model in self.models:
+                model.follow(reports or ())
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.changed.wait(), _PUBLISH_SECONDS)
+                await asyncio.wait_for(self._changed.wait(), _PUBLISH_SECONDS)
 
     async def wait_warm(self) -> None:
-        """Returns once each model is served, and every replica that has room is ready."""
-        await first_of(wait_started(self.replicas, lambda: self.serving), self._report_progress())
+        """Returns once each model of the start is served, by every replica that has room."""
+        started = wait_started(lambda: self._replicas(on_demand=False), lambda: self.serving)
+        await first_of(started, self._report_progress())
+
+    def _replicas(self, *, on_demand: bool) -> list[SupervisedReplica]:
+        models = (m for m in self.models if m.lifecycle.running)
+        return [r for m in models if m.lifecycle.on_demand == on_demand for r in m.replicas]
+
+    def _budget(self, replica: SupervisedReplica, place: Place, free: int) -> int:
+        """A model that comes later shares what is left, with those that load at the same time."""
+        if replica not in (later := self._replicas(on_demand=True)):
+            return self._budgets.of(place, free)
+        return free // sum(r.place.device == place.device for r in later if r.place and not r.ready)
 
     async def _report_progress(self) -> None:
         for seconds in itertools.count(0, _PROGRESS_SECONDS):
-            for replica in self.replicas:
+            for replica in self._replicas(on_demand=False):
                 if not replica.ready and not replica.waiting:
-                    roles = ", ".join(role.role for role in _STUBS if role not in replica.addresses)
+                    roles = ", ".join(role.role for role in ROLES if role not in replica.addresses)
                     logger.info("Warming up %s: %s (%d s)", replica.name, roles, seconds)
             await asyncio.sleep(_PROGRESS_SECONDS)
 
 
-class Supervised:
-    """The state of a replica, or of a gateway that runs in a worker."""
+class SupervisedModel:
+    """Starts and stops one model's replicas, as its lifecycle decides."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.host: str | None = None
-        self.ready = False
-        self.waiting = False  # for a node that has room
-        self.failure: str | None = None  # why a start failed, until it is ready
-        self.restarts = 0
-        self._failed_starts = 0  # in a row
+    def __init__(self, planned: Sequence[PlannedReplica], context: ReplicaContext) -> None:
+        self.name = planned[0].config.name
+        self.replicas = [SupervisedReplica(each, context) for each in planned]
+        idle_unload = context.executor.plan.idle_unload
+        self.lifecycle = ModelLifecycle(preload=planned[0].preload, idle_unload=idle_unload)
+        self._published = context.changed
+        self._decided = asyncio.Event()
+        self._withdrawn = False
 
-    async def _back_off(self) -> None:
-        await asyncio.sleep(min(2.0 ** min(self._failed_starts, 6) - 1, 30.0))
+    def records(self) -> list[ReplicaRecord]:
+        status = self.lifecycle.status()
+        records = (replica.record() for replica in self.replicas)
+        return [replace(r, status=status, ready=r.ready and not self._withdrawn) for r in records]
 
-
-class SupervisedReplica(Supervised):
-    """Replaces a lost encoder or decoder by itself, and a lost cache daemon with both of them."""
-
-    def __init__(self, planned: PlannedReplica, supervisor: Supervisor) -> None:
-        super().__init__(planned.name)
-        self.planned = planned
-        self.addresses: dict[Role, str] = {}  # of the services that are warm
-        self._supervisor = supervisor
-        self._executor = supervisor.executor
-
-    def record(self) -> ReplicaRecord:
-        cache, encoder, decoder = (self.addresses.get(role, "") for role in _STUBS)
-        model = self.planned.config.name
-        return ReplicaRecord(self.name, model, cache, encoder, decoder, self.ready, self.restarts)
+    def follow(self, reports: Sequence[GatewayRecord]) -> None:
+        before = self.lifecycle.status()
+        if demands := [report.models[self.name] for report in reports if report.models]:
+            self.lifecycle.decide(demands, time.monotonic())
+            self._decided.set()
+        if self.lifecycle.status() != before:
+            self._published.set()
 
     async def run(self) -> NoReturn:
         while True:
-            place = await self._wait_for_room()
-            self._daemon_address: asyncio.Future[str] = asyncio.Future()
-            await first_of(
-                self._run_worker(CacheDaemonWorker, place),
-                self._keep_writer(EncoderWorker, place),
-                self._keep_writer(DecoderWorker, place),
-                self._until_moved(place.host),
-            )
-            await self._back_off()
+            await self._until(wanted=True)
+            self.lifecycle.running, self._withdrawn = True, False
+            if self.lifecycle.on_demand:
+                logger.info("Loading %s", self.name)
+            restarts = await first_of(self._while_wanted(), *(r.run() for r in self.replicas))
+            for replica, count in zip(self.replicas, restarts, strict=True):
+                replica.restarts, replica.failure, replica.waiting = count, None, False
+            self.lifecycle.running = False
+            self._published.set()
+            logger.info("%s is unloaded", self.name)
 
-    async def _wait_for_room(self) -> Place:
-        while (place := await self._executor.locate(self.planned)) is None:
-            if not self.waiting:
-                device = "GPU" if self.planned.config.device == "cuda" else "CPU"
-                logger.warning("%s waits for a node with a free %s", self.name, device)
-            self.host, self.waiting = None, True
-            await asyncio.sleep(1)
-        self.host, self.waiting = place.host, False
-        return place
+    async def _while_wanted(self) -> list[int]:
+        """Returns the replicas' restarts, among which the stop that follows does not count."""
+        await first_of(self._until(wanted=False), self._watch_load())
+        self.lifecycle.note_stopping()
+        self._withdrawn = True
+        self._published.set()
+        await asyncio.sleep(_WITHDRAWAL_SECONDS)
+        return [replica.restarts for replica in self.replicas]
 
-    async def _until_moved(self, host: str) -> None:
-        """Returns if the executor gives up the node on which the replica is starting again."""
-        while True:
-            await asyncio.sleep(2)
-            if not self.ready:
-                place = await self._executor.locate(self.planned)
-                if place is None or place.host != host:
-                    return
-
-    async def _keep_writer(self, role: Role, place: Place) -> NoReturn:
-        while True:
-            await self._run_worker(role, place)
-            await self._back_off()
-
-    async def _run_worker(self, role: Role, place: Place) -> None:
-        """Runs one worker until it is lost."""
-        name, title = f"{self.name}/{role.__name__}", f"the {role.role} of {self.name}"
-        async with self._executor.spawn(role, name, title, place) as worker:
-            try:
-                address = await self._start(role, worker, place)
-            except WorkerLost as lost:
-                self.failure = str(lost)
-                self._failed_starts += 1
+    async def _watch_load(self) -> None:
+        """Returns only if a load on demand fails. One at the start ends the server instead."""
+        while not any(replica.ready for replica in self.replicas):
+            failure = next((replica.failure for replica in self.replicas if replica.failure), None)
+            if failure and self.lifecycle.on_demand:
+                logger.error("%s could not be loaded: %s", self.name, failure)
+                self.lifecycle.note_failure(failure)
                 return
-            try:
-                self._note_started(role, address)
-                await first_of(self._until_broken(worker), self._until_hung(role, worker, address))
-            except WorkerLost as lost:
-                logger.warning("Replacing a worker: %s", lost)
-            finally:
-                del self.addresses[role]
-                self.ready = False
-                self.restarts += 1
-                self._supervisor.changed.set()
+            await asyncio.sleep(0.05)
+        self.lifecycle.note_warm(time.monotonic())
+        self._published.set()
+        await asyncio.Future()
 
-    async def _start(self, role: Role, worker: WorkerHandle, place: Place) -> str:
-        config, arguments = place.config, [place.host, self._supervisor.token]
-        try:
-            async with asyncio.timeout(_MAX_START_SECONDS):
-                await worker.call("load")
-                if role is CacheDaemonWorker:
-                    free = await worker.call("free_memory", config)
-                    config = replace(config, memory_bytes=self._supervisor.budgets.of(place, free))
-                else:
-                    arguments.append(await asyncio.shield(self._daemon_address))
-                address, restarts = await worker.call("start", self.restarts, config, *arguments)
-        except TimeoutError:
-            raise WorkerLost(f"{worker.title} did not start in {_MAX_START_SECONDS} s") from None
-        self.restarts = max(self.restarts, restarts)
-        return str(address)
-
-    def _note_started(self, role: Role, address: str) -> None:
-        self.addresses[role] = address
-        if role is CacheDaemonWorker:
-            self._daemon_address.set_result(address)
-        if len(self.addresses) == len(_STUBS):
-            self.ready, self.failure, self._failed_starts = True, None, 0
-            logger.info("%s is warm", self.name)
-            self._supervisor.changed.set()
-
-    async def _until_broken(self, worker: WorkerHandle) -> NoReturn:
-        raise WorkerLost(f"{worker.title} is broken: {await worker.call('broken')}")
-
-    async def _until_hung(self, role: Role, worker: WorkerHandle, address: str) -> None:
-        link = connect(_STUBS[role], address, self._supervisor.token)
-        async with contextlib.aclosing(link):
-
-            async def probe() -> None:
-                stats = await link.call("GetStats", GetStatsRequest())
-                busy = 0 if role is CacheDaemonWorker else stats.current_seconds
-                if busy > self.planned.config.work_seconds:
-                    raise WorkerLost(f"{worker.title} has been stuck on one job for {busy:.0f} s")
-
-            await probe_until_hung(worker, probe, self._supervisor.hang_seconds)
-
-
-async def probe_until_hung(
-    worker: WorkerHandle, probe: Callable[[], Awaitable[object]], hang_seconds: float
-) -> NoReturn:
-    period, missed = hang_seconds / _PROBES, 0
-    while missed < _PROBES:
-        try:
-            await asyncio.wait_for(probe(), period)
-            missed = 0
-        except TimeoutError:
-            missed += 1
-            continue
-        except CallFailed:
-            missed += 1
-        await asyncio.sleep(period)
-    raise WorkerLost(f"{worker.title} has not answered for {hang_seconds:g} s")
-
-
-async def wait_started(parts: Sequence[Supervised], enough: Callable[[], bool]) -> None:
-    """Waits for those that have room. Raises `StartupError` as soon as one fails to start."""
-    while not (all(part.ready or part.waiting for part in parts) and enough()):
-        for part in parts:
-            if part.failure and not part.waiting:
-                raise StartupError(part.failure)
-        await asyncio.sleep(0.05)
-
-
-async def report_failures(parts: Sequence[Supervised]) -> NoReturn:
-    """Logs each start that fails once the service is up, when it is only tried again."""
-    reported: set[str] = set()
-    while True:
-        failures = {part.failure for part in parts if part.failure}
-        for failure in failures - reported:
-            logger.error("A start failed, and will be tried again: %s", failure)
-        reported = failures
-        await asyncio.sleep(1)
-
-
-async def first_of(*coroutines: Coroutine[Any, Any, Result]) -> Result:
-    """Ends as the first of them does, once the others have been cancelled."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return min(done, key=tasks.index).result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+    async def _until(self, *, wanted: bool) -> None:
+        while self.lifecycle.wanted != wanted:
+            self._decided.clear()
+            await self._decided.wait()

@@ -67,6 +67,10 @@ class ServiceWorker:
             await asyncio.wait([starting])
             if not (starting.cancelled() or starting.exception()):
                 await starting.result().stop()
+            from model_runtime.devices import release_memory
+
+            self._starting = starting = None
+            await asyncio.to_thread(release_memory)
 
 
 class CacheDaemonWorker(ServiceWorker):

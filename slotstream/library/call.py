@@ -27,13 +27,15 @@ _UNREAD_EVENTS = 16
 async def answer(method: str, request: Any, gateway: Gateway) -> Message:
     """Returns the response of a Models or Admin call."""
     if method == "ListModels":
-        return gateway.list_models()
+        return gateway.list_models(request.include_unloaded)
     admin = gateway.admin
     methods: dict[str, Callable[[Any], Awaitable[Message]]] = {
         "ListSlots": admin.list_slots,
         "ListRequests": admin.list_requests,
         "EvictSlots": admin.evict,
         "GetStats": admin.stats,
+        "LoadModel": admin.load_model,
+        "UnloadModel": admin.unload_model,
     }
     return await methods[method](request)
 

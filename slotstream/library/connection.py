@@ -21,7 +21,7 @@ from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.requests.results import status_of
 from slotstream.launcher.embedded import EmbeddedService
-from slotstream.launcher.supervisor import first_of
+from slotstream.launcher.watch import first_of
 from slotstream.library.call import LocalCall, Result, answer, outcome
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,13 @@ import os
 import weakref
 from typing import TYPE_CHECKING, Self, TypedDict, Unpack
 
+import grpc
+
 from model_runtime.config import DeviceChoice, KernelsChoice, PrecisionChoice
 from slotstream.client.asynchronous import AsyncClient
 from slotstream.client.blocking import Client
+from slotstream.distribution import CLIENT_ONLY, HAS_SERVER
+from slotstream.errors import SlotstreamError
 
 if TYPE_CHECKING:
     from slotstream.library.connection import LocalConnection
@@ -28,6 +32,7 @@ class EngineSettings(TypedDict, total=False):
     threads: int | None
     reuse: bool | None
     windows_in_flight: int | None
+    idle_unload: float | None
     max_upload_bytes: int | str | None
     max_audio_seconds: float | None
     max_image_pixels: int | None
@@ -50,6 +55,8 @@ class _LoadingEngine(Client):
     ) -> None:
         for name in settings.keys() - EngineSettings.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {name!r}")
+        if not HAS_SERVER:
+            raise SlotstreamError(grpc.StatusCode.FAILED_PRECONDITION, CLIENT_ONLY)
         from slotstream.library.connection import LocalConnection  # Imports torch.
 
         self._connection = LocalConnection([os.fspath(m) for m in models], settings, timeout)

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from cache_daemon.memory import plan_memory, unused_in_container
+from cache_daemon.memory import plan_memory
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig, StartupError
 from model_runtime.devices import Runtime
+from model_runtime.machine import unused_in_container
 
 
 def plan(free, device="cpu", **config):

@@ -132,5 +132,5 @@ def test_buckets_reach_the_largest_batch():
 
 def test_cuda_without_cuda_is_a_clear_error(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(StartupError, match=r"--device cuda: .*no CUDA"):
+    with pytest.raises(StartupError, match=r"--device cuda: CUDA is not available, because"):
         choose_runtime(ReplicaConfig("m", "m", device="cuda"))

@@ -24,7 +24,7 @@ from tests.support.stack import BLIP, TINY
 
 @pytest.fixture(scope="module")
 def registry():
-    registry = ModelRegistry([TINY, BLIP])
+    registry = ModelRegistry(Settings(models=[TINY, BLIP]))
     for model in registry:
         model.max_sequences = 4
     return registry

@@ -66,7 +66,7 @@ def cluster():
     nodes = Cluster(
         True, head_node_args=node | {"include_dashboard": False, "_system_config": config}
     )
-    worker = nodes.add_node(**node)
+    worker = nodes.add_node(**node | {"num_cpus": 6})  # Ray alone would put both replicas here.
     os.environ["SLOTSTREAM_RAY_ADDRESS"] = nodes.address
     directory.start()
     options = ["--detach", "--replicas", "2", "--gateways", "2", "--slots", "2"]
@@ -156,6 +156,9 @@ def test_removing_a_node_during_a_long_file_loses_nothing(cluster):
     # The node that is left has room for the replica, but already has a gateway.
     eventually(lambda: len(ready_replicas(cluster.first)) == 2, 90)
     assert parts()["gateway-1"][0] == "waiting"
+    groups = cluster.nodes.global_state.placement_group_table().values()
+    unplaced = [group["name"] for group in groups if group["state"] != "CREATED"]
+    assert unplaced == ["slotstream-bundle-gateways"], "the autoscaler sees no need for a node"
     assert_sound(cluster.first, cluster.first, cluster.short)
 
 

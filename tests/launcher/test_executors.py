@@ -6,6 +6,7 @@ import logging
 import re
 import threading
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
@@ -13,6 +14,7 @@ import pytest
 
 from model_runtime.config import ReplicaConfig, StartupError
 from slotstream import AsyncClient
+from slotstream.gateway.cluster.directory import exchange
 from slotstream.launcher import preflight
 from slotstream.launcher.executors import WorkerLost
 from slotstream.launcher.executors.process import ProcessExecutor, child_processes
@@ -127,7 +129,9 @@ async def test_a_hung_thread_fails_its_replica_until_it_returns(monkeypatch):
         gateway = await start_gateway(settings, "token")
         stack.push_async_callback(gateway.stop)
         stack.callback(released.set)
-        publishing = asyncio.create_task(supervisor.keep_published(gateway.directory.publish))
+        publishing = asyncio.create_task(
+            supervisor.keep_published(partial(exchange, gateway.directory))
+        )
         stack.callback(publishing.cancel)
         await gateway.wait_ready()
         client = await stack.enter_async_context(AsyncClient(gateway.address))

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from model_runtime.config import ReplicaConfig
-from slotstream.launcher.plan import MemoryBudgets, place_on, spread, usable_cores
+from model_runtime.machine import usable_cores
+from slotstream.launcher.plan import MemoryBudgets, PlacementPlan, choose_nodes, place_on, spread
 
 
 def models(*counts, **options):
@@ -90,3 +91,15 @@ def test_cores_are_limited_by_taskset_and_a_containers_quota(files, cores, tmp_p
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("counts", "devices", "room", "nodes"),
+    [
+        ((2,), 2, {"large": 8, "small": 1}, ["large", "small"]),
+        ((1, 1), 2, {"large": 8, "small": 1}, ["large", "small"]),
+        ((4,), 2, {"large": 2, "small": 1, "full": 0}, ["large", "small", "large", None]),
+    ],
+)
+def test_replicas_go_to_different_nodes_however_unequal(counts, devices, room, nodes):
+    assert choose_nodes(PlacementPlan(spread(models(*counts), devices), {}), room) == nodes

@@ -11,6 +11,11 @@ from safetensors.torch import load_file, save_file
 from benchmarks.rig import Rig
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import StartupError
+from slotstream.gateway.models import ServedModel
+from slotstream.gateway.speech.options import SpeechOptions
+from slotstream.launcher.preflight import fetch_models
+from slotstream.settings import load_settings
+from slotstream_protos.v1.speech_pb2 import TranscribeOptions
 from tests.support.media import RATE, TEXT_A, clip_a
 
 TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json"]
@@ -189,3 +194,38 @@ def test_a_special_token_in_a_prompt_stays_text(tiny):
 def test_the_tokenizer_of_another_whisper_generation_is_refused(folder):
     edit(folder / "generation_config.json", no_timestamps_token_id=50364)  # as in large-v3
     assert "tokenizer is another Whisper's" in refusal(folder)
+
+
+def language_of(folder, **asked):
+    checkpoint = open_checkpoint(str(folder))
+    model = ServedModel("tuned", checkpoint.spec, checkpoint.tokenizer)
+    return SpeechOptions(model, TranscribeOptions(**asked)).language
+
+
+@pytest.mark.parametrize(
+    "fixed",
+    [
+        *({"language": written} for written in ("sv", "swedish", "<|sv|>")),
+        {"forced_decoder_ids": [[1, 50273], [2, 50359]]},
+    ],
+)
+def test_a_fine_tunes_language_is_its_default(folder, fixed):
+    edit(folder / "generation_config.json", **fixed)
+    assert language_of(folder) == "sv"
+    assert language_of(folder, language="de") == "de"
+    assert language_of(folder, language="auto") is None
+    assert language_of(folder, language_candidates=["da", "no"]) is None
+
+
+def test_the_english_that_openais_config_forces_is_no_fine_tunes_language(folder):
+    assert language_of(folder) is None
+    remove(folder, "generation_config.json")
+    assert language_of(folder) is None
+
+
+def test_alignment_heads_that_do_not_exist_get_a_warning_at_load(folder, caplog):
+    fetch_models(load_settings(models=[str(folder)]), weights=False)
+    assert not caplog.text
+    edit(folder / "config.json", decoder_layers=2)
+    fetch_models(load_settings(models=[str(folder)]), weights=False)
+    assert "alignment_heads name layers or heads that it lacks" in caplog.text

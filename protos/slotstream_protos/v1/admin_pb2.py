@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from slotstream_protos.v1 import models_pb2 as slotstream__protos_dot_v1_dot_models__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n slotstream_protos/v1/admin.proto\x12\rslotstream.v1\"\x9a\x01\n\x04Slot\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07replica\x18\x03 \x01(\t\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\r\n\x05index\x18\x05 \x01(\x05\x12\r\n\x05state\x18\x06 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x07 \x01(\x01\x12\x0e\n\x06tokens\x18\x08 \x01(\x05\x12\r\n\x05\x62ytes\x18\t \x01(\x04\"9\n\x10ListSlotsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x16\n\x0einclude_cached\x18\x02 \x01(\x08\"L\n\x11ListSlotsResponse\x12\"\n\x05slots\x18\x01 \x03(\x0b\x32\x13.slotstream.v1.Slot\x12\x13\n\x0bunreachable\x18\x02 \x03(\t\"\x9d\x01\n\x0eRunningRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x05 \x01(\x01\x12\x0f\n\x07gateway\x18\x06 \x01(\t\x12\x0e\n\x06tokens\x18\x07 \x01(\x05\x12\x15\n\raudio_seconds\x18\x08 \x01(\x01\"$\n\x13ListRequestsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\\\n\x14ListRequestsResponse\x12/\n\x08requests\x18\x01 \x03(\x0b\x32\x1d.slotstream.v1.RunningRequest\x12\x13\n\x0bunreachable\x18\x02 \x03(\t\"\x9a\x01\n\x11\x45victSlotsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x1f\n\x12older_than_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04idle\x18\x04 \x01(\x08\x12\x0b\n\x03\x61ll\x18\x05 \x01(\x08\x12\x0f\n\x07\x64ry_run\x18\x06 \x01(\x08\x42\x15\n\x13_older_than_seconds\"\x88\x01\n\x12\x45victSlotsResponse\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\"\n\x05slots\x18\x02 \x03(\x0b\x32\x13.slotstream.v1.Slot\x12\x13\n\x0b\x66reed_bytes\x18\x03 \x01(\x04\x12\x0f\n\x07\x64ry_run\x18\x04 \x01(\x08\x12\x13\n\x0bunreachable\x18\x05 \x03(\t\"\x11\n\x0fGetStatsRequest\"z\n\x05Stats\x12-\n\x08replicas\x18\x01 \x03(\x0b\x32\x1b.slotstream.v1.ReplicaStats\x12-\n\x08gateways\x18\x02 \x03(\x0b\x32\x1b.slotstream.v1.GatewayStats\x12\x13\n\x0bunreachable\x18\x03 \x03(\t\"\xbe\x02\n\x0cGatewayStats\x12\x0f\n\x07gateway\x18\x01 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x02 \x01(\x01\x12\x18\n\x10running_requests\x18\x03 \x01(\x05\x12\x18\n\x10started_requests\x18\x04 \x01(\x04\x12\x46\n\x0e\x65nded_requests\x18\x05 \x03(\x0b\x32..slotstream.v1.GatewayStats.EndedRequestsEntry\x12\x18\n\x10refused_requests\x18\x06 \x01(\x04\x12\x15\n\raudio_seconds\x18\x07 \x01(\x01\x12\x11\n\tfallbacks\x18\x08 \x01(\x04\x12\x0f\n\x07retries\x18\t \x01(\x04\x1a\x34\n\x12\x45ndedRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xd5\x01\n\x0cReplicaStats\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\x10\n\x08restarts\x18\x04 \x01(\x04\x12(\n\x05\x63\x61\x63he\x18\x05 \x01(\x0b\x32\x19.slotstream.v1.CacheStats\x12,\n\x07\x65ncoder\x18\x06 \x01(\x0b\x32\x1b.slotstream.v1.EncoderStats\x12,\n\x07\x64\x65\x63oder\x18\x07 \x01(\x0b\x32\x1b.slotstream.v1.DecoderStats\"r\n\nSlotCounts\x12\r\n\x05total\x18\x01 \x01(\x05\x12\x0c\n\x04\x66ree\x18\x02 \x01(\x05\x12\x0e\n\x06leased\x18\x03 \x01(\x05\x12\x0e\n\x06\x63\x61\x63hed\x18\x04 \x01(\x05\x12\x13\n\x0bquarantined\x18\x05 \x01(\x05\x12\x12\n\nbytes_each\x18\x06 \x01(\x04\"\x8f\x02\n\nCacheStats\x12\r\n\x05\x65poch\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x11\n\tprecision\x18\x03 \x01(\t\x12.\n\x0b\x63ross_slots\x18\x04 \x01(\x0b\x32\x19.slotstream.v1.SlotCounts\x12-\n\nself_slots\x18\x05 \x01(\x0b\x32\x19.slotstream.v1.SlotCounts\x12\x16\n\x0equeued_windows\x18\x06 \x01(\x05\x12\x0e\n\x06leases\x18\x07 \x01(\x04\x12\x12\n\nreuse_hits\x18\x08 \x01(\x04\x12\x11\n\tevictions\x18\t \x01(\x04\x12\x14\n\x0cstale_writes\x18\n \x01(\x04\x12\x0b\n\x03pid\x18\x0b \x01(\x05\"\xb7\x01\n\x0c\x45ncoderStats\x12\x0f\n\x07windows\x18\x01 \x01(\x04\x12\x14\n\x0ctail_windows\x18\x02 \x01(\x04\x12\x0f\n\x07\x62\x61tches\x18\x03 \x01(\x04\x12\x14\n\x0c\x62usy_seconds\x18\x04 \x01(\x01\x12\x17\n\x0f\x63urrent_seconds\x18\x05 \x01(\x01\x12\x13\n\x0b\x63\x61\x63hed_tail\x18\x06 \x01(\x08\x12\x0b\n\x03pid\x18\x07 \x01(\x05\x12\x0c\n\x04mode\x18\x08 \x01(\t\x12\x10\n\x08warnings\x18\t \x03(\t\"\xf0\x01\n\x0c\x44\x65\x63oderStats\x12\r\n\x05steps\x18\x01 \x01(\x04\x12\x0c\n\x04rows\x18\x02 \x01(\x04\x12\x11\n\tpositions\x18\x03 \x01(\x04\x12\x18\n\x10reused_positions\x18\x04 \x01(\x04\x12\x16\n\x0erecompilations\x18\x05 \x01(\x04\x12\x14\n\x0c\x62usy_seconds\x18\x06 \x01(\x01\x12\x17\n\x0f\x63urrent_seconds\x18\x07 \x01(\x01\x12\x0c\n\x04mode\x18\x08 \x01(\t\x12\x11\n\tattention\x18\t \x01(\t\x12\x10\n\x08warnings\x18\n \x03(\t\x12\x0b\n\x03pid\x18\x0b \x01(\x05\x12\x0f\n\x07kernels\x18\x0c \x01(\t2\xc5\x02\n\x05\x41\x64min\x12N\n\tListSlots\x12\x1f.slotstream.v1.ListSlotsRequest\x1a .slotstream.v1.ListSlotsResponse\x12W\n\x0cListRequests\x12\".slotstream.v1.ListRequestsRequest\x1a#.slotstream.v1.ListRequestsResponse\x12Q\n\nEvictSlots\x12 .slotstream.v1.EvictSlotsRequest\x1a!.slotstream.v1.EvictSlotsResponse\x12@\n\x08GetStats\x12\x1e.slotstream.v1.GetStatsRequest\x1a\x14.slotstream.v1.Statsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n slotstream_protos/v1/admin.proto\x12\rslotstream.v1\x1a!slotstream_protos/v1/models.proto\"!\n\x10LoadModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"#\n\x12UnloadModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x9a\x01\n\x04Slot\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07replica\x18\x03 \x01(\t\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\r\n\x05index\x18\x05 \x01(\x05\x12\r\n\x05state\x18\x06 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x07 \x01(\x01\x12\x0e\n\x06tokens\x18\x08 \x01(\x05\x12\r\n\x05\x62ytes\x18\t \x01(\x04\"9\n\x10ListSlotsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x16\n\x0einclude_cached\x18\x02 \x01(\x08\"L\n\x11ListSlotsResponse\x12\"\n\x05slots\x18\x01 \x03(\x0b\x32\x13.slotstream.v1.Slot\x12\x13\n\x0bunreachable\x18\x02 \x03(\t\"\x9d\x01\n\x0eRunningRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x05 \x01(\x01\x12\x0f\n\x07gateway\x18\x06 \x01(\t\x12\x0e\n\x06tokens\x18\x07 \x01(\x05\x12\x15\n\raudio_seconds\x18\x08 \x01(\x01\"$\n\x13ListRequestsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\\\n\x14ListRequestsResponse\x12/\n\x08requests\x18\x01 \x03(\x0b\x32\x1d.slotstream.v1.RunningRequest\x12\x13\n\x0bunreachable\x18\x02 \x03(\t\"\x9a\x01\n\x11\x45victSlotsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x1f\n\x12older_than_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04idle\x18\x04 \x01(\x08\x12\x0b\n\x03\x61ll\x18\x05 \x01(\x08\x12\x0f\n\x07\x64ry_run\x18\x06 \x01(\x08\x42\x15\n\x13_older_than_seconds\"\x88\x01\n\x12\x45victSlotsResponse\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12\"\n\x05slots\x18\x02 \x03(\x0b\x32\x13.slotstream.v1.Slot\x12\x13\n\x0b\x66reed_bytes\x18\x03 \x01(\x04\x12\x0f\n\x07\x64ry_run\x18\x04 \x01(\x08\x12\x13\n\x0bunreachable\x18\x05 \x03(\t\"\x11\n\x0fGetStatsRequest\"z\n\x05Stats\x12-\n\x08replicas\x18\x01 \x03(\x0b\x32\x1b.slotstream.v1.ReplicaStats\x12-\n\x08gateways\x18\x02 \x03(\x0b\x32\x1b.slotstream.v1.GatewayStats\x12\x13\n\x0bunreachable\x18\x03 \x03(\t\"\xbe\x02\n\x0cGatewayStats\x12\x0f\n\x07gateway\x18\x01 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x02 \x01(\x01\x12\x18\n\x10running_requests\x18\x03 \x01(\x05\x12\x18\n\x10started_requests\x18\x04 \x01(\x04\x12\x46\n\x0e\x65nded_requests\x18\x05 \x03(\x0b\x32..slotstream.v1.GatewayStats.EndedRequestsEntry\x12\x18\n\x10refused_requests\x18\x06 \x01(\x04\x12\x15\n\raudio_seconds\x18\x07 \x01(\x01\x12\x11\n\tfallbacks\x18\x08 \x01(\x04\x12\x0f\n\x07retries\x18\t \x01(\x04\x1a\x34\n\x12\x45ndedRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xd5\x01\n\x0cReplicaStats\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\x10\n\x08restarts\x18\x04 \x01(\x04\x12(\n\x05\x63\x61\x63he\x18\x05 \x01(\x0b\x32\x19.slotstream.v1.CacheStats\x12,\n\x07\x65ncoder\x18\x06 \x01(\x0b\x32\x1b.slotstream.v1.EncoderStats\x12,\n\x07\x64\x65\x63oder\x18\x07 \x01(\x0b\x32\x1b.slotstream.v1.DecoderStats\"r\n\nSlotCounts\x12\r\n\x05total\x18\x01 \x01(\x05\x12\x0c\n\x04\x66ree\x18\x02 \x01(\x05\x12\x0e\n\x06leased\x18\x03 \x01(\x05\x12\x0e\n\x06\x63\x61\x63hed\x18\x04 \x01(\x05\x12\x13\n\x0bquarantined\x18\x05 \x01(\x05\x12\x12\n\nbytes_each\x18\x06 \x01(\x04\"\x8f\x02\n\nCacheStats\x12\r\n\x05\x65poch\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x11\n\tprecision\x18\x03 \x01(\t\x12.\n\x0b\x63ross_slots\x18\x04 \x01(\x0b\x32\x19.slotstream.v1.SlotCounts\x12-\n\nself_slots\x18\x05 \x01(\x0b\x32\x19.slotstream.v1.SlotCounts\x12\x16\n\x0equeued_windows\x18\x06 \x01(\x05\x12\x0e\n\x06leases\x18\x07 \x01(\x04\x12\x12\n\nreuse_hits\x18\x08 \x01(\x04\x12\x11\n\tevictions\x18\t \x01(\x04\x12\x14\n\x0cstale_writes\x18\n \x01(\x04\x12\x0b\n\x03pid\x18\x0b \x01(\x05\"\xb7\x01\n\x0c\x45ncoderStats\x12\x0f\n\x07windows\x18\x01 \x01(\x04\x12\x14\n\x0ctail_windows\x18\x02 \x01(\x04\x12\x0f\n\x07\x62\x61tches\x18\x03 \x01(\x04\x12\x14\n\x0c\x62usy_seconds\x18\x04 \x01(\x01\x12\x17\n\x0f\x63urrent_seconds\x18\x05 \x01(\x01\x12\x13\n\x0b\x63\x61\x63hed_tail\x18\x06 \x01(\x08\x12\x0b\n\x03pid\x18\x07 \x01(\x05\x12\x0c\n\x04mode\x18\x08 \x01(\t\x12\x10\n\x08warnings\x18\t \x03(\t\"\xf0\x01\n\x0c\x44\x65\x63oderStats\x12\r\n\x05steps\x18\x01 \x01(\x04\x12\x0c\n\x04rows\x18\x02 \x01(\x04\x12\x11\n\tpositions\x18\x03 \x01(\x04\x12\x18\n\x10reused_positions\x18\x04 \x01(\x04\x12\x16\n\x0erecompilations\x18\x05 \x01(\x04\x12\x14\n\x0c\x62usy_seconds\x18\x06 \x01(\x01\x12\x17\n\x0f\x63urrent_seconds\x18\x07 \x01(\x01\x12\x0c\n\x04mode\x18\x08 \x01(\t\x12\x11\n\tattention\x18\t \x01(\t\x12\x10\n\x08warnings\x18\n \x03(\t\x12\x0b\n\x03pid\x18\x0b \x01(\x05\x12\x0f\n\x07kernels\x18\x0c \x01(\t2\xd1\x03\n\x05\x41\x64min\x12N\n\tListSlots\x12\x1f.slotstream.v1.ListSlotsRequest\x1a .slotstream.v1.ListSlotsResponse\x12W\n\x0cListRequests\x12\".slotstream.v1.ListRequestsRequest\x1a#.slotstream.v1.ListRequestsResponse\x12Q\n\nEvictSlots\x12 .slotstream.v1.EvictSlotsRequest\x1a!.slotstream.v1.EvictSlotsResponse\x12@\n\x08GetStats\x12\x1e.slotstream.v1.GetStatsRequest\x1a\x14.slotstream.v1.Stats\x12\x42\n\tLoadModel\x12\x1f.slotstream.v1.LoadModelRequest\x1a\x14.slotstream.v1.Model\x12\x46\n\x0bUnloadModel\x12!.slotstream.v1.UnloadModelRequest\x1a\x14.slotstream.v1.Modelb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,40 +34,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GATEWAYSTATS_ENDEDREQUESTSENTRY']._loaded_options = None
   _globals['_GATEWAYSTATS_ENDEDREQUESTSENTRY']._serialized_options = b'8\001'
-  _globals['_SLOT']._serialized_start=52
-  _globals['_SLOT']._serialized_end=206
-  _globals['_LISTSLOTSREQUEST']._serialized_start=208
-  _globals['_LISTSLOTSREQUEST']._serialized_end=265
-  _globals['_LISTSLOTSRESPONSE']._serialized_start=267
-  _globals['_LISTSLOTSRESPONSE']._serialized_end=343
-  _globals['_RUNNINGREQUEST']._serialized_start=346
-  _globals['_RUNNINGREQUEST']._serialized_end=503
-  _globals['_LISTREQUESTSREQUEST']._serialized_start=505
-  _globals['_LISTREQUESTSREQUEST']._serialized_end=541
-  _globals['_LISTREQUESTSRESPONSE']._serialized_start=543
-  _globals['_LISTREQUESTSRESPONSE']._serialized_end=635
-  _globals['_EVICTSLOTSREQUEST']._serialized_start=638
-  _globals['_EVICTSLOTSREQUEST']._serialized_end=792
-  _globals['_EVICTSLOTSRESPONSE']._serialized_start=795
-  _globals['_EVICTSLOTSRESPONSE']._serialized_end=931
-  _globals['_GETSTATSREQUEST']._serialized_start=933
-  _globals['_GETSTATSREQUEST']._serialized_end=950
-  _globals['_STATS']._serialized_start=952
-  _globals['_STATS']._serialized_end=1074
-  _globals['_GATEWAYSTATS']._serialized_start=1077
-  _globals['_GATEWAYSTATS']._serialized_end=1395
-  _globals['_GATEWAYSTATS_ENDEDREQUESTSENTRY']._serialized_start=1343
-  _globals['_GATEWAYSTATS_ENDEDREQUESTSENTRY']._serialized_end=1395
-  _globals['_REPLICASTATS']._serialized_start=1398
-  _globals['_REPLICASTATS']._serialized_end=1611
-  _globals['_SLOTCOUNTS']._serialized_start=1613
-  _globals['_SLOTCOUNTS']._serialized_end=1727
-  _globals['_CACHESTATS']._serialized_start=1730
-  _globals['_CACHESTATS']._serialized_end=2001
-  _globals['_ENCODERSTATS']._serialized_start=2004
-  _globals['_ENCODERSTATS']._serialized_end=2187
-  _globals['_DECODERSTATS']._serialized_start=2190
-  _globals['_DECODERSTATS']._serialized_end=2430
-  _globals['_ADMIN']._serialized_start=2433
-  _globals['_ADMIN']._serialized_end=2758
+  _globals['_LOADMODELREQUEST']._serialized_start=86
+  _globals['_LOADMODELREQUEST']._serialized_end=119
+  _globals['_UNLOADMODELREQUEST']._serialized_start=121
+  _globals['_UNLOADMODELREQUEST']._serialized_end=156
+  _globals['_SLOT']._serialized_start=159
+  _globals['_SLOT']._serialized_end=313
+  _globals['_LISTSLOTSREQUEST']._serialized_start=315
+  _globals['_LISTSLOTSREQUEST']._serialized_end=372
+  _globals['_LISTSLOTSRESPONSE']._serialized_start=374
+  _globals['_LISTSLOTSRESPONSE']._serialized_end=450
+  _globals['_RUNNINGREQUEST']._serialized_start=453
+  _globals['_RUNNINGREQUEST']._serialized_end=610
+  _globals['_LISTREQUESTSREQUEST']._serialized_start=612
+  _globals['_LISTREQUESTSREQUEST']._serialized_end=648
+  _globals['_LISTREQUESTSRESPONSE']._serialized_start=650
+  _globals['_LISTREQUESTSRESPONSE']._serialized_end=742
+  _globals['_EVICTSLOTSREQUEST']._serialized_start=745
+  _globals['_EVICTSLOTSREQUEST']._serialized_end=899
+  _globals['_EVICTSLOTSRESPONSE']._serialized_start=902
+  _globals['_EVICTSLOTSRESPONSE']._serialized_end=1038
+  _globals['_GETSTATSREQUEST']._serialized_start=1040
+  _globals['_GETSTATSREQUEST']._serialized_end=1057
+  _globals['_STATS']._serialized_start=1059
+  _globals['_STATS']._serialized_end=1181
+  _globals['_GATEWAYSTATS']._serialized_start=1184
+  _globals['_GATEWAYSTATS']._serialized_end=1502
+  _globals['_GATEWAYSTATS_ENDEDREQUESTSENTRY']._serialized_start=1450
+  _globals['_GATEWAYSTATS_ENDEDREQUESTSENTRY']._serialized_end=1502
+  _globals['_REPLICASTATS']._serialized_start=1505
+  _globals['_REPLICASTATS']._serialized_end=1718
+  _globals['_SLOTCOUNTS']._serialized_start=1720
+  _globals['_SLOTCOUNTS']._serialized_end=1834
+  _globals['_CACHESTATS']._serialized_start=1837
+  _globals['_CACHESTATS']._serialized_end=2108
+  _globals['_ENCODERSTATS']._serialized_start=2111
+  _globals['_ENCODERSTATS']._serialized_end=2294
+  _globals['_DECODERSTATS']._serialized_start=2297
+  _globals['_DECODERSTATS']._serialized_end=2537
+  _globals['_ADMIN']._serialized_start=2540
+  _globals['_ADMIN']._serialized_end=3005
 # @@protoc_insertion_point(module_scope)

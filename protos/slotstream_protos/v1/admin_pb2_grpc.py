@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from slotstream_protos.v1 import admin_pb2 as slotstream__protos_dot_v1_dot_admin__pb2
+from slotstream_protos.v1 import models_pb2 as slotstream__protos_dot_v1_dot_models__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
@@ -55,6 +56,16 @@ class AdminStub(object):
                 request_serializer=slotstream__protos_dot_v1_dot_admin__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=slotstream__protos_dot_v1_dot_admin__pb2.Stats.FromString,
                 _registered_method=True)
+        self.LoadModel = channel.unary_unary(
+                '/slotstream.v1.Admin/LoadModel',
+                request_serializer=slotstream__protos_dot_v1_dot_admin__pb2.LoadModelRequest.SerializeToString,
+                response_deserializer=slotstream__protos_dot_v1_dot_models__pb2.Model.FromString,
+                _registered_method=True)
+        self.UnloadModel = channel.unary_unary(
+                '/slotstream.v1.Admin/UnloadModel',
+                request_serializer=slotstream__protos_dot_v1_dot_admin__pb2.UnloadModelRequest.SerializeToString,
+                response_deserializer=slotstream__protos_dot_v1_dot_models__pb2.Model.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -87,6 +98,21 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadModel(self, request, context):
+        """Serves a model that the server's settings list, and returns once it is warm. A load that fails
+        gives UNAVAILABLE with its cause, and changes nothing. Cancelling the call does not stop it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadModel(self, request, context):
+        """Stops serving a model, and returns once its running requests have ended and its memory is free.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -109,6 +135,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=slotstream__protos_dot_v1_dot_admin__pb2.GetStatsRequest.FromString,
                     response_serializer=slotstream__protos_dot_v1_dot_admin__pb2.Stats.SerializeToString,
+            ),
+            'LoadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadModel,
+                    request_deserializer=slotstream__protos_dot_v1_dot_admin__pb2.LoadModelRequest.FromString,
+                    response_serializer=slotstream__protos_dot_v1_dot_models__pb2.Model.SerializeToString,
+            ),
+            'UnloadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadModel,
+                    request_deserializer=slotstream__protos_dot_v1_dot_admin__pb2.UnloadModelRequest.FromString,
+                    response_serializer=slotstream__protos_dot_v1_dot_models__pb2.Model.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -220,6 +256,60 @@ class Admin(object):
             '/slotstream.v1.Admin/GetStats',
             slotstream__protos_dot_v1_dot_admin__pb2.GetStatsRequest.SerializeToString,
             slotstream__protos_dot_v1_dot_admin__pb2.Stats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotstream.v1.Admin/LoadModel',
+            slotstream__protos_dot_v1_dot_admin__pb2.LoadModelRequest.SerializeToString,
+            slotstream__protos_dot_v1_dot_models__pb2.Model.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotstream.v1.Admin/UnloadModel',
+            slotstream__protos_dot_v1_dot_admin__pb2.UnloadModelRequest.SerializeToString,
+            slotstream__protos_dot_v1_dot_models__pb2.Model.FromString,
             options,
             channel_credentials,
             insecure,

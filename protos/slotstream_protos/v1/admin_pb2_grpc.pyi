@@ -8,6 +8,7 @@ import collections.abc
 import grpc
 import grpc.aio
 import slotstream_protos.v1.admin_pb2
+import slotstream_protos.v1.models_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -43,6 +44,20 @@ class AdminStub:
         slotstream_protos.v1.admin_pb2.Stats,
     ]
 
+    LoadModel: grpc.UnaryUnaryMultiCallable[
+        slotstream_protos.v1.admin_pb2.LoadModelRequest,
+        slotstream_protos.v1.models_pb2.Model,
+    ]
+    """Serves a model that the server's settings list, and returns once it is warm. A load that fails
+    gives UNAVAILABLE with its cause, and changes nothing. Cancelling the call does not stop it.
+    """
+
+    UnloadModel: grpc.UnaryUnaryMultiCallable[
+        slotstream_protos.v1.admin_pb2.UnloadModelRequest,
+        slotstream_protos.v1.models_pb2.Model,
+    ]
+    """Stops serving a model, and returns once its running requests have ended and its memory is free."""
+
 class AdminAsyncStub:
     """Shows and frees what the server holds. Any gateway answers for the whole cluster."""
 
@@ -67,6 +82,20 @@ class AdminAsyncStub:
         slotstream_protos.v1.admin_pb2.GetStatsRequest,
         slotstream_protos.v1.admin_pb2.Stats,
     ]
+
+    LoadModel: grpc.aio.UnaryUnaryMultiCallable[
+        slotstream_protos.v1.admin_pb2.LoadModelRequest,
+        slotstream_protos.v1.models_pb2.Model,
+    ]
+    """Serves a model that the server's settings list, and returns once it is warm. A load that fails
+    gives UNAVAILABLE with its cause, and changes nothing. Cancelling the call does not stop it.
+    """
+
+    UnloadModel: grpc.aio.UnaryUnaryMultiCallable[
+        slotstream_protos.v1.admin_pb2.UnloadModelRequest,
+        slotstream_protos.v1.models_pb2.Model,
+    ]
+    """Stops serving a model, and returns once its running requests have ended and its memory is free."""
 
 class AdminServicer(metaclass=abc.ABCMeta):
     """Shows and frees what the server holds. Any gateway answers for the whole cluster."""
@@ -100,5 +129,23 @@ class AdminServicer(metaclass=abc.ABCMeta):
         request: slotstream_protos.v1.admin_pb2.GetStatsRequest,
         context: _ServicerContext,
     ) -> typing.Union[slotstream_protos.v1.admin_pb2.Stats, collections.abc.Awaitable[slotstream_protos.v1.admin_pb2.Stats]]: ...
+
+    @abc.abstractmethod
+    def LoadModel(
+        self,
+        request: slotstream_protos.v1.admin_pb2.LoadModelRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[slotstream_protos.v1.models_pb2.Model, collections.abc.Awaitable[slotstream_protos.v1.models_pb2.Model]]:
+        """Serves a model that the server's settings list, and returns once it is warm. A load that fails
+        gives UNAVAILABLE with its cause, and changes nothing. Cancelling the call does not stop it.
+        """
+
+    @abc.abstractmethod
+    def UnloadModel(
+        self,
+        request: slotstream_protos.v1.admin_pb2.UnloadModelRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[slotstream_protos.v1.models_pb2.Model, collections.abc.Awaitable[slotstream_protos.v1.models_pb2.Model]]:
+        """Stops serving a model, and returns once its running requests have ended and its memory is free."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

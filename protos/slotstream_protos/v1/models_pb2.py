@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!slotstream_protos/v1/models.proto\x12\rslotstream.v1\"\x13\n\x11ListModelsRequest\":\n\x12ListModelsResponse\x12$\n\x06models\x18\x01 \x03(\x0b\x32\x14.slotstream.v1.Model\"\xdc\x01\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x04 \x01(\t\x12\x12\n\nis_default\x18\x05 \x01(\x08\x12\x11\n\tabilities\x18\x06 \x03(\t\x12\x11\n\tlanguages\x18\x07 \x03(\t\x12*\n\x06limits\x18\x08 \x01(\x0b\x32\x1a.slotstream.v1.ModelLimits\x12\x16\n\x0eready_replicas\x18\t \x01(\x05\x12\x18\n\x10target_languages\x18\n \x03(\t\"\x9e\x01\n\x0bModelLimits\x12\x11\n\tmax_beams\x18\x01 \x01(\x05\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12\x18\n\x10max_upload_bytes\x18\x03 \x01(\x04\x12\x19\n\x11max_message_bytes\x18\x04 \x01(\x04\x12\x19\n\x11max_audio_seconds\x18\x05 \x01(\x01\x12\x18\n\x10max_image_pixels\x18\x06 \x01(\x04\x32[\n\x06Models\x12Q\n\nListModels\x12 .slotstream.v1.ListModelsRequest\x1a!.slotstream.v1.ListModelsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!slotstream_protos/v1/models.proto\x12\rslotstream.v1\"-\n\x11ListModelsRequest\x12\x18\n\x10include_unloaded\x18\x01 \x01(\x08\":\n\x12ListModelsResponse\x12$\n\x06models\x18\x01 \x03(\x0b\x32\x14.slotstream.v1.Model\"\xeb\x01\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x04 \x01(\t\x12\x12\n\nis_default\x18\x05 \x01(\x08\x12\x11\n\tabilities\x18\x06 \x03(\t\x12\x11\n\tlanguages\x18\x07 \x03(\t\x12*\n\x06limits\x18\x08 \x01(\x0b\x32\x1a.slotstream.v1.ModelLimits\x12\x16\n\x0eready_replicas\x18\t \x01(\x05\x12\x18\n\x10target_languages\x18\n \x03(\t\x12\r\n\x05state\x18\x0b \x01(\t\"\x9e\x01\n\x0bModelLimits\x12\x11\n\tmax_beams\x18\x01 \x01(\x05\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12\x18\n\x10max_upload_bytes\x18\x03 \x01(\x04\x12\x19\n\x11max_message_bytes\x18\x04 \x01(\x04\x12\x19\n\x11max_audio_seconds\x18\x05 \x01(\x01\x12\x18\n\x10max_image_pixels\x18\x06 \x01(\x04\x32[\n\x06Models\x12Q\n\nListModels\x12 .slotstream.v1.ListModelsRequest\x1a!.slotstream.v1.ListModelsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,13 +32,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'slotstream_protos.v1.models
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LISTMODELSREQUEST']._serialized_start=52
-  _globals['_LISTMODELSREQUEST']._serialized_end=71
-  _globals['_LISTMODELSRESPONSE']._serialized_start=73
-  _globals['_LISTMODELSRESPONSE']._serialized_end=131
-  _globals['_MODEL']._serialized_start=134
-  _globals['_MODEL']._serialized_end=354
-  _globals['_MODELLIMITS']._serialized_start=357
-  _globals['_MODELLIMITS']._serialized_end=515
-  _globals['_MODELS']._serialized_start=517
-  _globals['_MODELS']._serialized_end=608
+  _globals['_LISTMODELSREQUEST']._serialized_end=97
+  _globals['_LISTMODELSRESPONSE']._serialized_start=99
+  _globals['_LISTMODELSRESPONSE']._serialized_end=157
+  _globals['_MODEL']._serialized_start=160
+  _globals['_MODEL']._serialized_end=395
+  _globals['_MODELLIMITS']._serialized_start=398
+  _globals['_MODELLIMITS']._serialized_end=556
+  _globals['_MODELS']._serialized_start=558
+  _globals['_MODELS']._serialized_end=649
 # @@protoc_insertion_point(module_scope)

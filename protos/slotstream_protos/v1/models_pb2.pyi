@@ -16,9 +16,15 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 class ListModelsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    INCLUDE_UNLOADED_FIELD_NUMBER: builtins.int
+    include_unloaded: builtins.bool
+    """Also lists the models that Admin could load."""
     def __init__(
         self,
+        *,
+        include_unloaded: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["include_unloaded", b"include_unloaded"]) -> None: ...
 
 global___ListModelsRequest = ListModelsRequest
 
@@ -52,6 +58,7 @@ class Model(google.protobuf.message.Message):
     LIMITS_FIELD_NUMBER: builtins.int
     READY_REPLICAS_FIELD_NUMBER: builtins.int
     TARGET_LANGUAGES_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: builtins.str
     """"speech" or "vision"."""
@@ -60,6 +67,10 @@ class Model(google.protobuf.message.Message):
     is_default: builtins.bool
     """Whether an empty model name means this one."""
     ready_replicas: builtins.int
+    state: builtins.str
+    """"loaded"; "idle" or "loading", when a request waits for it; "unloading" or "unloaded", when it
+    is not served.
+    """
     @property
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Other names that a request may use."""
@@ -91,9 +102,10 @@ class Model(google.protobuf.message.Message):
         limits: global___ModelLimits | None = ...,
         ready_replicas: builtins.int = ...,
         target_languages: collections.abc.Iterable[builtins.str] | None = ...,
+        state: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "aliases", b"aliases", "family", b"family", "is_default", b"is_default", "kind", b"kind", "languages", b"languages", "limits", b"limits", "name", b"name", "ready_replicas", b"ready_replicas", "target_languages", b"target_languages"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "aliases", b"aliases", "family", b"family", "is_default", b"is_default", "kind", b"kind", "languages", b"languages", "limits", b"limits", "name", b"name", "ready_replicas", b"ready_replicas", "state", b"state", "target_languages", b"target_languages"]) -> None: ...
 
 global___Model = Model
 

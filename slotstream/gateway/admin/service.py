@@ -1,14 +1,17 @@
-"""Lists and evicts slots and requests. What does not answer in time is named, and left out."""
+"""Lists and evicts slots and requests, and loads models. What does not answer is named."""
 
 import asyncio
 import copy
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
-from slotstream.errors import invalid
+import grpc
+
+from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.admin.metrics import Metrics
+from slotstream.gateway.cluster.directory import Order
 from slotstream.gateway.cluster.peers import Peer, Peers
-from slotstream.gateway.models import ModelRegistry
+from slotstream.gateway.models import ModelRegistry, ServedModel
 from slotstream.gateway.replicas.client import ReplicaClient, answer
 from slotstream.gateway.replicas.lease import evicted
 from slotstream.gateway.replicas.router import Router
@@ -16,6 +19,7 @@ from slotstream.gateway.requests.admission import Admission, stop_all
 from slotstream_protos.internal.cache_pb2 import EvictRequest
 from slotstream_protos.v1 import admin_pb2
 from slotstream_protos.v1.admin_pb2 import EvictSlotsRequest, EvictSlotsResponse, ListSlotsResponse
+from slotstream_protos.v1.models_pb2 import Model
 
 _Slots = TypeVar("_Slots", ListSlotsResponse, EvictSlotsResponse)
 # A decoder that hangs must not hold up an eviction.
@@ -90,12 +94,33 @@ class Admin:
     """Answers for the whole cluster."""
 
     def __init__(
-        self, own: OwnRequests, peers: Peers, router: Router, registry: ModelRegistry
+        self,
+        own: OwnRequests,
+        peers: Peers,
+        router: Router,
+        registry: ModelRegistry,
+        describe: Callable[[ServedModel], Model],
     ) -> None:
         self._own = own
         self._peers = peers
         self._router = router
         self._registry = registry
+        self._describe = describe
+
+    async def load_model(self, query: admin_pb2.LoadModelRequest) -> Model:
+        model = self._registry.listed(query.model)
+        order = model.order = Order(model.order.generation + 1, served=True)
+        while model.status.order < order or model.state == "loading" or self._unprobed(model):
+            await self._router.changed()
+        model.check_load(order)
+        return self._unless_overruled(model, order)
+
+    async def unload_model(self, query: admin_pb2.UnloadModelRequest) -> Model:
+        model = self._registry.listed(query.model)
+        order = model.order = Order(model.order.generation + 1, served=False)
+        while model.state == "unloading":
+            await self._router.changed()
+        return self._unless_overruled(model, order)
 
     async def list_slots(self, query: admin_pb2.ListSlotsRequest) -> ListSlotsResponse:
         replicas = self._router.connected(self._model_name(query.model))
@@ -144,8 +169,17 @@ class Admin:
             unreachable=[*silent, *(stats.replica for stats in replicas if not stats.ready)],
         )
 
+    def _unprobed(self, model: ServedModel) -> bool:
+        return model.state == "loaded" and not self._router.usable(model.name)
+
+    def _unless_overruled(self, model: ServedModel, order: Order) -> Model:
+        if model.order.served != order.served:
+            message = f"another call has changed {model.name}, which is now {model.state}"
+            raise SlotstreamError(grpc.StatusCode.ABORTED, message)
+        return self._describe(model)
+
     def _model_name(self, name: str) -> str:
-        return self._registry.find(name).name if name else ""
+        return self._registry.listed(name).name if name else ""
 
     def _checked(self, query: EvictSlotsRequest) -> EvictSlotsRequest:
         by_age = query.HasField("older_than_seconds")

@@ -7,9 +7,39 @@ or emptied fills by itself. While it is away, writes are dropped and reads give 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 GATEWAY_SECONDS = 10.0
+
+ModelState = Literal["loaded", "loading", "idle", "unloading", "unloaded"]
+
+
+class Order(NamedTuple):
+    """Whether a model is to be served. Of two, the greater holds."""
+
+    generation: int
+    served: bool
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    """The supervisor's word on a model."""
+
+    order: Order
+    state: ModelState
+    failure: str = ""  # of the last load
+
+
+@dataclass(frozen=True)
+class ModelDemand:
+    """A gateway's word on a model."""
+
+    order: Order
+    requests: int
+    idle_seconds: float  # since its last request ended
+
+
+LOADED = ModelStatus(Order(0, served=True), "loaded")
 
 
 @dataclass(frozen=True)
@@ -22,6 +52,7 @@ class ReplicaRecord:
     # Gateways give up the windows that they have on a replica that is no longer ready.
     ready: bool = False
     restarts: int = 0
+    status: ModelStatus = field(default=LOADED, compare=False)  # of its model
 
 
 @dataclass(frozen=True)
@@ -30,6 +61,7 @@ class GatewayRecord:
     peer_address: str
     load: dict[str, int] = field(default_factory=dict)  # its windows, by replica
     request_ids: frozenset[str] = frozenset()
+    models: dict[str, ModelDemand] = field(default_factory=dict)
 
 
 class Directory(Protocol):
@@ -50,6 +82,14 @@ class Directory(Protocol):
     async def gateways(self) -> list[GatewayRecord] | None: ...
 
     async def close(self) -> None: ...
+
+
+async def exchange(
+    directory: Directory, records: Sequence[ReplicaRecord]
+) -> list[GatewayRecord] | None:
+    """The supervisor's side: publishes the replicas, and returns what the gateways report."""
+    await directory.publish(records)
+    return await directory.gateways()
 
 
 def open_directory(redis_url: str | None, token: str) -> Directory:

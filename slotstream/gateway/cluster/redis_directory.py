@@ -40,13 +40,22 @@ class RedisDirectory:
         except ValueError:
             # The error may quote the password.
             raise StartupError("redis_url is not like redis://[:PASSWORD@]HOST:PORT") from None
-        self._away = False
+        self._away = self._checking = False
 
     async def check(self) -> None:
+        """Runs every command that the service does: a read-only or full Redis still answers."""
+        self._checking = True
         try:
-            await self._redis.exists(self._replicas_key)
+            await self.publish([])
+            await self.replicas()
+            await self.announce(GatewayRecord("check", ""))
+            await self.withdraw("check")
+            await self.gateways()
+            await self._redis.delete(self._replicas_key)
         except (RedisError, OSError) as error:
             raise StartupError(f"cannot use Redis: {error}") from error
+        finally:
+            self._checking = False
 
     async def publish(self, records: Sequence[ReplicaRecord]) -> None:
         with self._if_reachable():
@@ -90,6 +99,8 @@ class RedisDirectory:
         try:
             yield
         except (RedisError, OSError) as error:
+            if self._checking:
+                raise
             if not self._away:
                 log.warning("Redis is away; going on with what was last read from it: %s", error)
             self._away = True

@@ -20,7 +20,7 @@ _CACHED_ADVANTAGE = 4
 
 class Router:
     def __init__(self, models: Iterable[ServedModel], token: str) -> None:
-        self._models = list(models)
+        self._models = {model.name: model for model in models}
         self._token = token
         self._records: list[ReplicaRecord] = []
         self._replicas: dict[ReplicaRecord, ReplicaClient] = {}
@@ -32,6 +32,9 @@ class Router:
 
     async def update(self, records: Sequence[ReplicaRecord]) -> None:
         self._records = list(records)
+        for record in records:
+            if record.model in self._models:
+                self._models[record.model].follow(record.status)
         before = self._replicas
         sound = {record: replica for record, replica in before.items() if not replica.broken}
         self._replicas = {
@@ -41,6 +44,18 @@ class Router:
         }
         for replica in {*before.values()} - {*self._replicas.values()}:
             await replica.close()
+        self._note_change()
+
+    async def changed(self) -> None:
+        """Returns at the next news of a replica or a model."""
+        await self._changed.wait()
+
+    async def wait_loaded(self, model: ServedModel) -> None:
+        """A request that waits here counts as demand, which is what loads a dormant model."""
+        since = model.order
+        while model.dormant and not self.usable(model.name):
+            model.check_load(since)
+            await self.changed()
 
     def connected(self, model: str = "") -> list[ReplicaClient]:
         return [r for r in self._replicas.values() if model in ("", r.record.model)]
@@ -53,7 +68,7 @@ class Router:
         return [
             ReplicaStats(replica=record.replica, model=record.model, restarts=record.restarts)
             for record in self._records
-            if not record.ready
+            if not record.ready and record.status.state in ("loaded", "loading")
         ]
 
     def load(self) -> dict[str, int]:
@@ -87,8 +102,9 @@ class Router:
         return chosen
 
     def _note_change(self) -> None:
-        for model in self._models:
+        for model in self._models.values():
             if sizes := [r.stats.cache.self_slots.total for r in self.usable(model.name)]:
                 model.max_sequences = min(sizes)
+                model.dormant &= model.status.state != "loaded"
         self._changed.set()
         self._changed = asyncio.Event()

@@ -85,6 +85,13 @@ class Request:
     def count_fallback(self) -> None:
         self._metrics.fallbacks.labels(self.model.name).inc()
 
+    async def wait_for_model(self) -> None:
+        self._unrouted += 1
+        try:
+            await self._router.wait_loaded(self.model)
+        finally:
+            self._unrouted -= 1
+
     async def retrying(self, attempt: Callable[[], Awaitable[_Result]]) -> _Result:
         """Runs a window's work, and runs it again if its replica is lost."""
         for _ in range(_ATTEMPTS - 1):
@@ -108,6 +115,7 @@ class Request:
                 f"and {self.model.name} holds {self.model.max_sequences}"
             )
         key = self._media_key(media, full) if self.settings.reuse and not self.live else b""
+        await self.wait_for_model()
         queued_at = time.monotonic()
         self._unrouted += 1
         try:
@@ -237,6 +245,7 @@ class RequestTask:
         if self._timer:
             self._timer.cancel()
         request.release_leases()
+        request.model.used_at = time.monotonic()
         self._on_end()
         error = request.error
         status = error.code.name if error else "OK"

@@ -117,9 +117,10 @@ def _read_languages(
         return code
 
     candidates = tuple(dict.fromkeys(read(c) for c in asked.language_candidates if c.strip()))
-    if asked.language.strip().lower() in ("", "auto"):
+    typed = asked.language.strip() or ("" if candidates else spec.default_language)
+    if typed.lower() in ("", "auto"):
         return (None, candidates or tuple(spec.languages)) if spec.languages else ("en", ())
-    language = read(asked.language)
+    language = read(typed)
     if candidates and language not in candidates:
         raise invalid(f"the language {language!r} is not among language_candidates; give only one")
     return language, ()

@@ -18,9 +18,10 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
 from model_runtime.config import PROCESS_ENVIRONMENT
+from model_runtime.machine import usable_cores
 from slotstream.launcher.executors import Spawned, WorkerLost, janitor
 from slotstream.launcher.executors.thread import LocalHandle
-from slotstream.launcher.plan import Place, PlacementPlan, PlannedReplica, place_on, usable_cores
+from slotstream.launcher.plan import Place, PlacementPlan, PlannedReplica, place_on
 from slotstream.launcher.workers import Role, log_to
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from model_runtime.config import StartupError
+from model_runtime.machine import usable_cores
 from slotstream.launcher.executors import WorkerLost
-from slotstream.launcher.plan import Place, PlacementPlan, PlannedReplica, place_on, usable_cores
+from slotstream.launcher.plan import Place, PlacementPlan, PlannedReplica, place_on
 from slotstream.launcher.workers import ROLES, Role
 
 logger = logging.getLogger(__name__)

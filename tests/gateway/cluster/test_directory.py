@@ -3,6 +3,7 @@ import contextlib
 import signal
 
 import pytest
+import redis
 
 from model_runtime.config import StartupError
 from slotstream.gateway.cluster.directory import GatewayRecord, ReplicaRecord, open_directory
@@ -95,3 +96,22 @@ async def test_two_services_share_a_database_without_seeing_each_other(redis_ser
         assert await theirs.gateways() == []
         await theirs.withdraw(GATEWAY.gateway)
         assert (await ours.replicas(), await ours.gateways()) == ([FIRST], [GATEWAY])
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("ACL SETUSER default -@write", "permissions"),
+        ("ACL SETUSER default -multi", "permissions"),
+        ("CONFIG SET maxmemory 1", "maxmemory"),
+        ("REPLICAOF 127.0.0.1 {port}", "read only"),
+    ],
+)
+async def test_a_redis_that_answers_but_cannot_be_written_fails_the_check(
+    redis_server, command, cause
+):
+    with redis.Redis.from_url(redis_server.url) as connection:
+        connection.execute_command(*command.format(port=redis_server.url.split(":")[-1]).split())
+    async with opened(redis_server.url) as directory:
+        with pytest.raises(StartupError, match=f"cannot use Redis: .*{cause}"):
+            await directory.check()

@@ -82,3 +82,13 @@ def test_more_text_than_the_speech_can_hold_is_not_trusted_to_the_cached_tail(wi
     words = clip_a()[:RATE]
     assert with_tail(words, **unchecked)[1:] == (1, 1)
     assert with_tail(words, min_new_tokens=40, timestamps=False, **unchecked)[1:] == (2, 1)
+
+
+def test_beams_report_the_log_probabilities_that_greedy_search_does(speech_client):
+    greedy, beams = (
+        speech_client.transcribe(wav(clip_a()), language="en", num_beams=count).segments[0]
+        for count in (1, 3)
+    )
+    assert beams.tokens == greedy.tokens
+    assert beams.logprobs == pytest.approx(greedy.logprobs, abs=1e-3)
+    assert beams.avg_logprob > greedy.avg_logprob - 0.01

@@ -7,13 +7,13 @@ import pytest
 from slotstream.errors import SlotstreamError
 from slotstream.gateway.models import ModelRegistry
 from slotstream.gateway.text.sampling_params import read_sampling_params
-from slotstream.settings import ModelEntry
+from slotstream.settings import Settings
 from slotstream_protos.v1.decoding_pb2 import Decoding
 
 
 @pytest.fixture(scope="module")
 def tiny():
-    return ModelRegistry([ModelEntry(source="openai/whisper-tiny")]).find("", "speech")
+    return ModelRegistry(Settings(models="openai/whisper-tiny")).find("", "speech")
 
 
 def test_zero_differs_from_unset(tiny):

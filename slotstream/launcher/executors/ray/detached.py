@@ -9,7 +9,7 @@ import logging
 import os
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -17,7 +17,12 @@ from ray.exceptions import RayError
 from ray.util import get_placement_group, list_named_actors, remove_placement_group
 
 from model_runtime.config import StartupError
-from slotstream.gateway.cluster.directory import ReplicaRecord, open_directory
+from slotstream.gateway.cluster.directory import (
+    GatewayRecord,
+    ReplicaRecord,
+    exchange,
+    open_directory,
+)
 from slotstream.launcher import preflight
 from slotstream.launcher.executors import WorkerLost
 from slotstream.launcher.executors.ray.executor import (
@@ -26,13 +31,14 @@ from slotstream.launcher.executors.ray.executor import (
     ActorHandle,
     LoggingActor,
     RayExecutor,
+    reserve,
 )
 from slotstream.launcher.executors.ray.gateways import NodeGateway
-from slotstream.launcher.executors.ray.session import cluster_gpus
+from slotstream.launcher.executors.ray.session import wait_for_nodes
 from slotstream.launcher.plan import PlacementPlan
-from slotstream.launcher.supervisor import (
+from slotstream.launcher.supervisor import Supervisor
+from slotstream.launcher.watch import (
     Supervised,
-    Supervisor,
     first_of,
     report_failures,
     wait_started,
@@ -53,7 +59,7 @@ _ADOPTION_SECONDS = 5
 @dataclass(frozen=True)
 class PartStatus:
     name: str
-    state: str  # "ready", "starting", "waiting" (for a node) or "failing"
+    state: str  # "ready", "starting", "waiting" (for a node) or "failing"; or its model's state
     host: str
     restarts: int
     detail: str
@@ -81,6 +87,10 @@ class SupervisorActor(LoggingActor):
         for index in range(settings.gateways):
             name = f"gateway-{index}"
             self._gateways.append(NodeGateway(name, settings, token, self._gateways))
+        if settings.gateways > 1:  # Only to ask for nodes. A share of a CPU would cost a replica.
+            reserve(
+                "gateways", [{"memory": 1 << 20}] * settings.gateways, "STRICT_SPREAD", "detached"
+            )
         # The first gateway is on the head with us, whose address clients know.
         self._gateways[0].node = ray.get_runtime_context().get_node_id()
         self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
@@ -91,7 +101,7 @@ class SupervisorActor(LoggingActor):
     async def wait_warm(self) -> tuple[str, str]:
         """Gives the first gateway's addresses, once it serves every model."""
         first = self._gateways[0]
-        listening = wait_started(self._gateways, lambda: first.ready)
+        listening = wait_started(lambda: self._gateways, lambda: first.ready)
         await asyncio.gather(listening, self._supervisor.wait_warm())
         await asyncio.gather(*(gateway.call("wait_ready") for gateway in self._gateways))
         if first.addresses is None:
@@ -104,8 +114,11 @@ class SupervisorActor(LoggingActor):
         for gateway in self._gateways:
             listening = "gRPC on {}, HTTP on {}".format(*gateway.addresses or ("", ""))
             parts.append(_status(gateway, listening if gateway.ready else ""))
-        for replica in self._supervisor.replicas:
-            parts.append(_status(replica, replica.planned.config.source))
+        for model in self._supervisor.models:
+            state = model.lifecycle.status().state
+            for replica in model.replicas:
+                part = _status(replica, replica.planned.config.source)
+                parts.append(part if state == "loaded" else replace(part, state=state))
         serving = self._supervisor.serving and any(gateway.ready for gateway in self._gateways)
         return ServiceStatus(serving, parts, ray._private.worker.global_worker.get_err_file_path())
 
@@ -140,11 +153,10 @@ class SupervisorActor(LoggingActor):
             await asyncio.sleep(_ADOPTION_SECONDS)
         await self._supervisor.keep_published(self._publish)
 
-    async def _publish(self, records: Sequence[ReplicaRecord]) -> None:
+    async def _publish(self, records: Sequence[ReplicaRecord]) -> list[GatewayRecord] | None:
         if self._redis is not None:
-            await self._redis.publish(records)
-        else:
-            await self._gateways[0].call("publish", records, seconds=2)
+            return await exchange(self._redis, records)
+        return list(await self._gateways[0].call("publish", records, seconds=2) or ())
 
 
 def _status(part: Supervised, detail: str) -> PartStatus:
@@ -158,7 +170,7 @@ def start(settings: Settings) -> tuple[str, str]:
     if list_named_actors():
         raise StartupError("Slotstream already runs on this cluster; `slotstream stop` ends it")
     preflight.check_surroundings(settings)
-    settings, plan = preflight.plan_for_cluster(settings, *cluster_gpus())
+    settings, plan = preflight.plan_for_cluster(settings, wait_for_nodes(settings))
     supervisor = ray.remote(SupervisorActor).options(
         name=_SUPERVISOR,
         lifetime="detached",

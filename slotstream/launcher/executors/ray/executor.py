@@ -19,7 +19,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from model_runtime.config import PROCESS_ENVIRONMENT, StartupError
 from slotstream.launcher.executors import Spawned, WorkerLost
-from slotstream.launcher.plan import Place, PlacementPlan, PlannedReplica, place_on
+from slotstream.launcher.executors.ray.session import free_resources
+from slotstream.launcher.plan import Place, PlacementPlan, PlannedReplica, choose_nodes, place_on
 from slotstream.launcher.workers import Role, log_to
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,15 @@ class RayExecutor:
     def __init__(self, plan: PlacementPlan, *, detached: bool) -> None:
         self.plan = plan
         self._lifetime = "detached" if detached else None
-        self._groups = [self._reserve(bundle) for bundle in range(plan.bundles)]
+        [(resource, amount)] = plan.resources.items()
+        room = {
+            node: int(free.get(resource, 0) / amount) for node, free in free_resources().items()
+        }
+        self._groups = [
+            # Left to itself, Ray puts every lone bundle on the node with the most room.
+            reserve(str(bundle), [plan.resources], "STRICT_PACK", self._lifetime, node)
+            for bundle, node in enumerate(choose_nodes(plan, room))
+        ]
         deadline = time.monotonic() + _SETTLE_SECONDS
         while None in self._nodes() and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -68,21 +77,26 @@ class RayExecutor:
                 return place_on(replica, on_node, node["NodeID"], node["NodeManagerAddress"], cores)
         return None
 
-    def _reserve(self, bundle: int) -> Any:
-        name = f"{BUNDLE_PREFIX}{bundle}"
-        try:
-            return get_placement_group(name)  # A restarted supervisor finds it in place.
-        except ValueError:
-            return placement_group(
-                [self.plan.resources], strategy="SPREAD", name=name, lifetime=self._lifetime
-            )
-
     def _nodes(self) -> list[str | None]:
         tables = [placement_group_table(group) for group in self._groups]
         return [
             table["bundles_to_node_id"][0] if table["state"] == "CREATED" else None
             for table in tables
         ]
+
+
+def reserve(
+    name: str,
+    bundles: list[dict[str, float]],
+    strategy: str,
+    lifetime: str | None,
+    preferred_node: str | None = None,
+) -> Any:
+    """Returns the named placement group. One that does not fit makes the autoscaler add nodes."""
+    try:
+        return get_placement_group(BUNDLE_PREFIX + name)  # A restarted supervisor finds it there.
+    except ValueError:
+        return placement_group(bundles, strategy, BUNDLE_PREFIX + name, lifetime, preferred_node)
 
 
 class _LogBuffer(logging.Handler):

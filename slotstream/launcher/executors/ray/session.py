@@ -9,14 +9,17 @@ import os
 import secrets
 import socket
 import tempfile
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from model_runtime.config import StartupError
+from model_runtime.machine import usable_cores
 from slotstream.launcher import preflight
 from slotstream.launcher.executors import Executor, janitor
-from slotstream.launcher.plan import usable_cores
 from slotstream.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -103,17 +106,38 @@ def ray_executor(settings: Settings) -> Iterator[tuple[Settings, Executor]]:
             stack.enter_context(private_ray(preflight.local_gpus(settings.device)))
         else:
             stack.enter_context(joined_cluster(settings.ray_address))
-            settings, plan = preflight.plan_for_cluster(settings, *cluster_gpus())
+            settings, plan = preflight.plan_for_cluster(settings, wait_for_nodes(settings))
         from slotstream.launcher.executors.ray.executor import RayExecutor
 
         yield settings, RayExecutor(plan, detached=False)
 
 
-def cluster_gpus() -> tuple[int, int]:
-    """How many GPUs the joined cluster has, and how many of them are free."""
+def wait_for_nodes(settings: Settings) -> preflight.ClusterSize:
+    """Returns the joined cluster's size, once `min_nodes` are there or the wait is over."""
     import ray
 
-    return int(ray.cluster_resources().get("GPU", 0)), int(ray.available_resources().get("GPU", 0))
+    deadline, told = time.monotonic() + settings.node_timeout, 0
+    while (joined := sum(node["Alive"] for node in ray.nodes())) < settings.min_nodes:
+        if time.monotonic() > deadline:
+            logger.warning("Only %d of %d nodes have joined; going on", joined, settings.min_nodes)
+            break
+        if joined != told:
+            logger.info("Waiting for nodes: %d of %d have joined", joined, settings.min_nodes)
+        told = joined
+        time.sleep(1)
+    free = free_resources().values()
+    return preflight.ClusterSize(
+        nodes=sum(node.get("CPU", 0) >= (settings.threads or 1) for node in free),
+        gpus=int(ray.cluster_resources().get("GPU", 0)),
+        free_gpus=sum(int(node.get("GPU", 0)) for node in free),
+    )
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """Returns what is not reserved on each node, by the node's id."""
+    from ray._private.state import available_resources_per_node
+
+    return dict(available_resources_per_node())
 
 
 def _start(folder: str, gpus: int) -> None:
