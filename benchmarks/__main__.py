@@ -18,6 +18,7 @@ from benchmarks.sections import (
     canary,
     canary_text,
     captions,
+    coverage,
     gateway,
     hour,
     library,
@@ -38,7 +39,7 @@ SECTIONS = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(short, library, long, turbo, canary, captions, reuse, step, live, hour, memory, start),
-        *(gateway, accuracy, canary_text, soak, tail),
+        *(gateway, accuracy, coverage, canary_text, soak, tail),
     )
 }
 

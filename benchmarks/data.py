@@ -18,7 +18,8 @@ class Sample:
     path: Path
     references: tuple[str, ...]
     seconds: float = 0.0
-    language: str = "en"
+    language: str = "en"  # empty to have it detected
+    prompt: str = ""
 
     @property
     def text(self) -> str:

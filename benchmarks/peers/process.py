@@ -28,7 +28,7 @@ class PeerProcess:
 
     async def send(self, sample: Sample) -> Reply:
         assert self._process.stdin is not None
-        request = Request(next(self._ids), str(sample.path), sample.language)
+        request = Request(next(self._ids), str(sample.path), sample.language, sample.prompt)
         reply = self._waiting[request.id] = asyncio.Future()
         self._process.stdin.write(f"{json.dumps(asdict(request))}\n".encode())
         either: list[asyncio.Future[Any]] = [reply, self._reader]

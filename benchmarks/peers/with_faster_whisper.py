@@ -28,10 +28,7 @@ def load(options: Options) -> list[Worker]:
     pipeline = BatchedInferencePipeline(model)
 
     def sequential(requests: list[Request]) -> list[Answer]:
-        return [
-            _answer(model.transcribe(each.path, language=each.language, **_DECODING)[0])
-            for each in requests
-        ]
+        return [_answer(model.transcribe(each.path, **_options(each))[0]) for each in requests]
 
     def batched(requests: list[Request]) -> list[Answer]:
         clips = [decode_audio(each.path) for each in requests]
@@ -44,6 +41,12 @@ def load(options: Options) -> list[Worker]:
         ]
 
     return [batched if options.batched else sequential] * options.workers
+
+
+def _options(request: Request) -> dict[str, Any]:
+    # `multilingual` detects the language of each window, which is its best for mixed speech.
+    language = {"language": request.language} if request.language else {"multilingual": True}
+    return _DECODING | language | {"initial_prompt": request.prompt or None}
 
 
 def _as_one_batch(pipeline: Any, clips: list[Any], language: str) -> list[Answer]:

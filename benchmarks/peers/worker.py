@@ -29,7 +29,8 @@ class Options:
 class Request:
     id: int
     path: str
-    language: str
+    language: str  # empty to have it detected
+    prompt: str
 
 
 # The text, and when its first token was made, on the clock of time.monotonic.

@@ -14,8 +14,8 @@ def _suffixes(names: str) -> frozenset[str]:
 
 
 RECORDINGS = _suffixes(
-    "3gp aac aif aiff amr avi caf flac m4a m4b m4v mka mkv mov mp3 mp4 mpeg mpg mts oga ogg opus"
-    " ts wav webm wma wmv"
+    "3gp aac aif aiff amr avi caf flac gsm m4a m4b m4v mka mkv mov mp3 mp4 mpeg mpg mts oga ogg"
+    " opus ts wav webm wma wmv"
 )
 IMAGES = _suffixes("avif bmp gif heic heif ico jfif jpeg jpg png tif tiff webp")
 # What lies beside media in real folders, and what these commands write.

@@ -60,6 +60,7 @@ class Segment:
     avg_logprob: float = 0.0
     compression_ratio: float = 0.0
     no_speech_prob: float = 0.0
+    language: str = ""  # as it is spoken, even if the text is a translation
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Decides whether a model's replicas should run. Plain data: no tasks and no clock.
 
 An order to load or unload is a generation, and whether the model is served. Any gateway may raise
-the generation, and the highest wins. Each gateway repeats the highest that it knows. That shows that
-it has stopped admitting an unloaded model, and tells a restarted supervisor what was wanted.
+the generation, and the highest wins. Each gateway repeats the highest that it knows. That shows
+that it has stopped admitting an unloaded model, and tells a restarted supervisor what was wanted.
 """
 
 from collections.abc import Sequence

@@ -1,5 +1,6 @@
 """The files in deploy/. The one for AWS is only read."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -95,6 +96,9 @@ def start_node(folder, address, variables):
     """An sshd with a home, processes and a network of its own, joined to the test's bridge."""
     number = address.rpartition(".")[2]
     make_node_home(home := folder / f"home{number}")
+    (home / "tmp").mkdir()
+    users = Path("/etc/passwd").read_text()  # ssh looks there for `~`.
+    (home / "passwd").write_text(users.replace(":/root:", f":{home}:"))
     given = " ".join(f"{name}={value}" for name, value in (variables | {"HOME": home}).items())
     (config := folder / f"sshd{number}").write_text(
         f"ListenAddress {address}\nHostKey {folder}/host_key\nPidFile none\nStrictModes no\n"
@@ -110,7 +114,8 @@ def start_node(folder, address, variables):
         for link in lo eth0; do ip -n node{number} link set $link up; done
         ip -n node{number} route add default via {BRIDGE}
         exec ip netns exec node{number} unshare --pid --fork --kill-child --mount-proc bash -c \\
-            'mount -t tmpfs tmp {folder}/tmp && {SSHD} -D -e -f {config}; exit'
+            'mount --bind {home}/tmp {folder}/tmp && mount --bind {home}/passwd /etc/passwd &&
+            {SSHD} -D -e -f {config}; exit'
     """
     return subprocess.Popen(["bash", "-ec", script])
 
@@ -128,6 +133,7 @@ def machines():
         "RAY_TMPDIR": folder / "tmp",
         "RAY_USAGE_STATS_ENABLED": 0,
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+        "RAY_gcs_rpc_server_reconnect_timeout_s": 10,
         "HF_HUB_OFFLINE": 1,
         "HF_HUB_CACHE": HF_HUB_CACHE,
         "XDG_CACHE_HOME": cache_folder().parent,
@@ -168,6 +174,11 @@ def machines():
         node.kill()
 
 
+def others():
+    titles = (" ".join(process.cmdline()) for process in living())
+    return [title for title in titles if "sshd" not in title]
+
+
 @pytest.mark.isolated
 def test_ray_up_puts_a_replica_on_each_machine_and_ray_down_cleans_up(machines):
     ray, state = machines
@@ -176,6 +187,8 @@ def test_ray_up_puts_a_replica_on_each_machine_and_ray_down_cleans_up(machines):
     client, admin = (Client(f"{HEAD}:50051", api_key=key) for key in keys.values())
     assert "morning train" in client.transcribe(SPEECH).text
     assert_sound(client, admin, transcribe(client))
+    logs = state.parent.glob("tmp/ray/session_2*/logs/monitor.*")
+    assert "nodes have joined; going on" not in output, [log.read_text()[-3000:] for log in logs]
     status = ray("exec", "slotstream status")
     assert set(re.findall(r"whisper-tiny/\d +ready +(\S+)", status)) == {HEAD, WORKER}, status
     with ThreadPoolExecutor(8) as pool:
@@ -193,5 +206,8 @@ def test_ray_up_puts_a_replica_on_each_machine_and_ray_down_cleans_up(machines):
     assert not [path for path in state.iterdir() if path.is_file() and path.stat().st_mode & 0o077]
 
     ray("down", "--yes")
-    eventually(lambda: all("sshd" in " ".join(process.cmdline()) for process in living()), 30)
+    # The worker ends by itself once it has lost the head.
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: not others(), 45)
+    assert not others()
     assert not list(Path("/dev/shm").iterdir())

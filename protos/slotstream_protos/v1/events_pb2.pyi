@@ -194,6 +194,7 @@ class Segment(google.protobuf.message.Message):
     CHANNEL_FIELD_NUMBER: builtins.int
     WINDOW_FIELD_NUMBER: builtins.int
     LOGPROBS_FIELD_NUMBER: builtins.int
+    LANGUAGE_FIELD_NUMBER: builtins.int
     id: builtins.int
     seek: builtins.int
     """Where the window starts, in hundredths of a second."""
@@ -208,6 +209,8 @@ class Segment(google.protobuf.message.Message):
     channel: builtins.int
     """0 unless channels are transcribed apart."""
     window: builtins.int
+    language: builtins.str
+    """The code of the language that is spoken here, even if the text is a translation."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -233,8 +236,9 @@ class Segment(google.protobuf.message.Message):
         channel: builtins.int = ...,
         window: builtins.int = ...,
         logprobs: collections.abc.Iterable[builtins.float] | None = ...,
+        language: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["avg_logprob", b"avg_logprob", "channel", b"channel", "compression_ratio", b"compression_ratio", "end", b"end", "id", b"id", "logprobs", b"logprobs", "no_speech_prob", b"no_speech_prob", "seek", b"seek", "start", b"start", "temperature", b"temperature", "text", b"text", "tokens", b"tokens", "window", b"window", "words", b"words"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["avg_logprob", b"avg_logprob", "channel", b"channel", "compression_ratio", b"compression_ratio", "end", b"end", "id", b"id", "language", b"language", "logprobs", b"logprobs", "no_speech_prob", b"no_speech_prob", "seek", b"seek", "start", b"start", "temperature", b"temperature", "text", b"text", "tokens", b"tokens", "window", b"window", "words", b"words"]) -> None: ...
 
 global___Segment = Segment
 
@@ -373,7 +377,7 @@ class Done(google.protobuf.message.Message):
     DURATION_FIELD_NUMBER: builtins.int
     finish_reason: global___FinishReason.ValueType
     language: builtins.str
-    """Speech only: the language code, and its probability if it was detected."""
+    """Speech only: the code of the language that is spoken most, and its probability if it was detected."""
     language_probability: builtins.float
     duration: builtins.float
     """Speech only: seconds of audio."""

@@ -68,7 +68,9 @@ class CanaryAdapter(SpeechAdapter):
     def language_prompt(self) -> list[int]:
         return list(self._spec.start_tokens)
 
-    def prompt(self, language: str, context: Sequence[int], *, timestamps: bool) -> list[int]:
+    def prompt(
+        self, language: str, context: Sequence[int] | None, *, timestamps: bool
+    ) -> list[int]:
         return self._spec.prompt(language, self.options.target_language or language)
 
     def sampling_params(self, window: Window, prompt: Sequence[int]) -> SamplingParams:
@@ -106,7 +108,7 @@ class CanaryAdapter(SpeechAdapter):
         # Without the VAD, a window may hold a long pause.
         if cuts or self.options.word_timestamps or not self.options.vad:
             window = await measured(window)
-            prompt = self.prompt(language, (), timestamps=False)
+            prompt = self.prompt(language, None, timestamps=False)
             segments = await self.align(lease, window, prompt, [whole], window.seconds)
         if cuts:
             segments = [part for segment in segments for part in split_at_punctuation(segment)]

@@ -1,6 +1,7 @@
 """Whisper's prompts, and the segments that its timestamp tokens mark."""
 
 import copy
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,11 +11,12 @@ from slotstream.errors import invalid
 from slotstream.gateway.models import ServedModel
 from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.speech.adapter import DecodingResult, SpeechAdapter, WindowResult
+from slotstream.gateway.speech.options import language_code
 from slotstream.gateway.speech.segments import TokenSegment, fit_to_speech, group_words, long_pauses
 from slotstream.gateway.speech.windows import LIVE, LONG_PAUSE, Endpointing, Window, measured
 from slotstream.gateway.text.detokenizer import decode_text, encode_text
 from slotstream_protos.internal.decoder_pb2 import Probe, SamplingParams
-from slotstream_protos.v1.speech_pb2 import TranscribeOptions
+from slotstream_protos.v1.speech_pb2 import TASK_TRANSLATE, TranscribeOptions
 
 # A window costs much the same however full it is, so it holds all but the longest pauses...
 FILE = Endpointing(WINDOW_SAMPLES / SAMPLE_RATE, 5.0, LONG_PAUSE)
@@ -29,6 +31,11 @@ _MISSED_AT_LIMIT = 0.1
 # What a window must get through, in seconds and tokens, for its rest to get an encoder pass.
 _MIN_PROGRESS = 0.5
 _MIN_TOKENS = 8
+# "This recording is written down in simplified (traditional) characters."
+_SCRIPTS = (
+    (("hans", "cn", "sg"), "这段录音用简体字记录。"),
+    (("hant", "tw", "hk", "mo"), "這段錄音用繁體字記錄。"),
+)
 
 
 class WhisperAdapter(SpeechAdapter):
@@ -46,11 +53,14 @@ class WhisperAdapter(SpeechAdapter):
         # Whisper was trained with at most half of its positions given to earlier text.
         room = max(0, min(positions // 2, free - wanted) - 1)
         words = ", ".join(word.strip() for word in asked.hotwords if word.strip())
-        self._hotwords = self._encode(words and words[:_MAX_CHARACTERS] + ".")
-        if len(self._hotwords) > room:
+        hotwords = self._encode(words and words[:_MAX_CHARACTERS] + ".")
+        if len(hotwords) > room:
             raise invalid(f"the hotwords take more than the {room} tokens that fit; give fewer")
-        self._room = room - len(self._hotwords)
+        script = self._encode(_script_sample(asked))
+        self._script = script if len(script) + len(hotwords) <= room else []
+        self._hotwords, self._room = hotwords, room - len(hotwords) - len(self._script)
         self.initial_context = self._encode(asked.prompt[-_MAX_CHARACTERS:])
+        self.prompted = bool(hotwords or self.initial_context)
         if len(self.initial_context) > self._room:
             self.warnings.append(f"the prompt is too long; its last {self._room} tokens were used")
 
@@ -60,8 +70,12 @@ class WhisperAdapter(SpeechAdapter):
     def language_prompt(self) -> list[int]:
         return [self._spec.decoder_start_token_id]
 
-    def prompt(self, language: str, context: Sequence[int], *, timestamps: bool) -> list[int]:
-        earlier = [*self._hotwords, *context[max(0, len(context) - self._room) :]]
+    def prompt(
+        self, language: str, context: Sequence[int] | None, *, timestamps: bool
+    ) -> list[int]:
+        earlier = list(self._script) if language == "zh" else []
+        if context is not None:
+            earlier += [*self._hotwords, *context[max(0, len(context) - self._room) :]]
         start = self._start(language, timestamps=timestamps)
         return [self._spec.previous_token, *earlier, *start] if earlier else start
 
@@ -104,7 +118,9 @@ class WhisperAdapter(SpeechAdapter):
         closed = bool(segments) and segments[-1].closed
         reached = segments[-1].end if closed else window.seconds
         missed = _MISSED if decoded.stopped else _MISSED_AT_LIMIT
-        if window.seconds - reached >= missed:
+        # Without the VAD, noise may fill the window, and the last timestamp is then its end.
+        stretched = not self.options.vad and any(map(_is_stretched, segments))
+        if window.seconds - reached >= missed or stretched:
             window = await measured(window)
         rest, cut_short = None, not decoded.stopped and not closed
         if window.speech is not None and window.speech_after(reached) >= missed:
@@ -189,6 +205,15 @@ class WhisperAdapter(SpeechAdapter):
         return replace(segment, tokens=segment.tokens[echo:], logprobs=segment.logprobs[echo:])
 
 
+def _script_sample(asked: TranscribeOptions) -> str:
+    """Whisper has one token for Chinese, and writes it in the script of the text before."""
+    typed = [asked.language] if asked.language.strip() else asked.language_candidates
+    tags = (re.split(r"[-_. ]+", each.strip().lower()) for each in typed)
+    subtags = [subtag for tag in tags if language_code(tag[0]) == "zh" for subtag in tag[1:]]
+    samples = (text for subtag in subtags for names, text in _SCRIPTS if subtag in names)
+    return "" if asked.task == TASK_TRANSLATE or asked.target_language else next(samples, "")
+
+
 def split_at_timestamps(
     spec: WhisperSpec, tokens: Sequence[int], logprobs: Sequence[float], seconds: float
 ) -> list[TokenSegment]:
@@ -209,6 +234,10 @@ def split_at_timestamps(
     if text:
         segments.append(TokenSegment(start, max(start, seconds), text, scores, closed=False))
     return segments
+
+
+def _is_stretched(segment: TokenSegment) -> bool:
+    return segment.end - segment.start > LONG_PAUSE + len(segment.tokens) / 2
 
 
 def fit_to_window(segments: Sequence[TokenSegment], seconds: float) -> list[TokenSegment]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 from fastapi import Depends, HTTPException, Request
 from pydantic import TypeAdapter, ValidationError
+from python_multipart.multipart import parse_options_header
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
@@ -33,6 +34,16 @@ async def _cleanup() -> AsyncIterator[AsyncExitStack]:
 
 # Closed once the response has been sent, or broken off.
 Cleanup = Annotated[AsyncExitStack, Depends(_cleanup)]
+
+
+class _FormParser(MultiPartParser):
+    def on_headers_finished(self) -> None:
+        """The part called `file` is one, although many clients give it no file name."""
+        part = self._current_part
+        _, given = parse_options_header(part.content_disposition)
+        if given.get(b"name") == b"file" and b"filename" not in given:
+            part.content_disposition = b'form-data; name="file"; filename="file"'
+        super().on_headers_finished()
 
 
 class Form:
@@ -83,7 +94,7 @@ async def receive(
         raise BadField("file", "is missing: the body must be multipart/form-data")
     _check_size(int(request.headers.get("content-length", 0)) - _FRAMING_BYTES, gateway.settings)
     async with gateway.reserve(kind), aclosing(_body(request, gateway.settings)) as body:
-        parser = MultiPartParser(
+        parser = _FormParser(
             request.headers,
             body,
             max_files=1,

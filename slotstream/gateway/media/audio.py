@@ -11,7 +11,7 @@ import numpy as np
 from model_runtime.config import SAMPLE_RATE
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.media.frames import Clock, Lost, read_frames
-from slotstream.gateway.media.samples import Mixer, Resampler, Samples, from_pcm16, mute_nonsense
+from slotstream.gateway.media.samples import FullScale, Mixer, Resampler, Samples, from_pcm16
 from slotstream.gateway.media.track import Track, lacks_its_end
 from slotstream.gateway.media.upload import Upload, split_joined_files
 
@@ -166,7 +166,7 @@ class FrameRun:
             raise invalid(f"the audio has more channels than the limit of {MAX_CHANNELS}")
         self._kind = _kind(first)
         self._channels = channels
-        self._stored = stored
+        self._full_scale = FullScale(stored=stored)
         self._resampler = Resampler()
         # The last of the reader's channels takes all that are left over.
         self._mixer = Mixer([channel.name for channel in first.layout.channels][channels - 1 :])
@@ -191,7 +191,7 @@ class FrameRun:
         yield from map(self._fit, self._resampler.resample(None))
 
     def _fit(self, samples: Samples) -> Samples:
-        samples = mute_nonsense(samples, stored=self._stored)
+        samples = self._full_scale(samples)
         if len(samples) == self._channels:
             return samples
         if len(samples) < self._channels:

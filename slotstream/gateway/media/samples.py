@@ -12,10 +12,11 @@ from slotstream_protos.v1 import speech_pb2
 
 Samples = NDArray[np.float32]
 
-# Stored floats may pass full scale, even as far as 16-bit integers go.
-_LOUDEST_STORED = 32_768.0
+_INTEGER_RANGES = (1.0, 2.0**15, 2.0**23, 2.0**31)
 # Lossy codecs overshoot a little. Given damaged bits, they make noise that drowns a whole window.
-_LOUDEST_DECODED = 4.0
+_LOUDEST = 4.0
+_CLIPPED_SHARE = 0.04
+_LEAST_OFFSET = 0.01
 _MIX_SAMPLES = SAMPLE_RATE  # the stretch that shares one set of weights
 _FADE_SAMPLES = SAMPLE_RATE // 100
 _OPPOSED = -0.25  # a correlation below this means that a channel is wired backwards
@@ -38,12 +39,41 @@ def from_pcm16(data: bytes | bytearray) -> Samples:
     return samples[None]
 
 
-def mute_nonsense(samples: Samples, *, stored: bool = True) -> Samples:
-    """Zeroes what is not a number, or too loud to be sound. `stored`: as raw samples."""
-    loudest = _LOUDEST_STORED if stored else _LOUDEST_DECODED
-    if -loudest <= samples.min(initial=0) and samples.max(initial=0) <= loudest:
-        return samples
-    return np.where(np.abs(samples) <= loudest, samples, np.float32(0))
+class FullScale:
+    """Brings one stream to the range of -1 to 1, and mutes what cannot be sound.
+
+    Programs write floats that still have the range of the integers that they were. Only raw samples
+    are `stored`, and can be like that.
+    """
+
+    def __init__(self, *, stored: bool) -> None:
+        self._stored = stored
+        self._scale = 1.0
+
+    def __call__(self, samples: Samples) -> Samples:
+        peak = max(samples.max(initial=0), -samples.min(initial=0))
+        if self._stored and not peak <= _LOUDEST * self._scale:
+            sizes = np.abs(samples)
+            # Damage is a few wild values, or else values of any size.
+            if (sizes <= _INTEGER_RANGES[-1]).mean() > 0.99:
+                usual = np.nanpercentile(sizes, 99)
+                ranges = (each for each in _INTEGER_RANGES if usual <= _LOUDEST * each)
+                self._scale = max(self._scale, next(ranges, self._scale))
+        if self._scale != 1:
+            samples, peak = samples / np.float32(self._scale), peak / self._scale
+        return samples if peak <= _LOUDEST else np.where(abs(samples) <= _LOUDEST, samples, 0)
+
+
+def without_offset(block: Samples) -> Samples:
+    """Takes a DC offset out of seconds of [channels, samples]. It hides quiet speech from the VAD."""
+    offset = block[:, ::7].mean(axis=1, keepdims=True)
+    return block - offset if np.abs(offset).max() > _LEAST_OFFSET else block
+
+
+def is_clipped(samples: Samples) -> bool:
+    """True if much of it lies near its peak, which speech reaches only for moments."""
+    sizes = np.abs(samples[::7] - samples[::7].mean())
+    return bool((sizes > 0.75 * sizes.max()).mean() > _CLIPPED_SHARE)
 
 
 class Mixer:
@@ -117,6 +147,7 @@ class PcmDecoder:
         decoder.layout = av.AudioLayout("mono")
         self._decoder = decoder
         self._resampler = Resampler()
+        self._full_scale = FullScale(stored=True)
         self._partial_sample = b""
 
     def feed(self, chunk: bytes) -> Samples:
@@ -124,12 +155,11 @@ class PcmDecoder:
         whole = len(data) - len(data) % self._width
         self._partial_sample = data[whole:]
         frames = self._decoder.decode(av.Packet(data[:whole])) if whole else []
-        return _join([piece for frame in frames for piece in self._resampler.resample(frame)])
+        return self._join([piece for frame in frames for piece in self._resampler.resample(frame)])
 
     def flush(self) -> Samples:
         """The last few samples, once the input has closed."""
-        return _join(self._resampler.resample(None))
+        return self._join(self._resampler.resample(None))
 
-
-def _join(pieces: list[Samples]) -> Samples:
-    return mute_nonsense(np.concatenate(pieces, axis=1)[0]) if pieces else np.zeros(0, np.float32)
+    def _join(self, pieces: list[Samples]) -> Samples:
+        return self._full_scale(np.concatenate(pieces, axis=1)[0]) if pieces else np.zeros(0, "f4")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -17,11 +18,13 @@ from slotstream.gateway.media.upload import Upload
 # Formats that hold their own sound. Playlists (hls, concat, dash, sdp) are not among them.
 _FORMATS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dsf,dss,dts,dv,eac3,flac,flv,live_flv,loas,matroska,mov,"
-    "mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,qcp,rm,tak,truehd,tta,voc,w64,wav,wtv,wv"
+    "mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,qcp,rm,tak,truehd,tta,voc,w64,wav,wtv,wv,"
+    "amrnb,amrwb,gsm,ilbc,ircam,mlp,shn,sox"
 )
 # Formats whose header states the duration. For the others FFmpeg estimates it.
 _STATED_DURATION = ("aiff", "flac", "matroska", "mov", "w64", "wav")
 _READ_ERRORS_IN_A_ROW = 100
+_PACKETS_BEFORE_PICTURE = 64
 _MONO_PCM_WAV = rb"RIFF....WAVEfmt ....\x01\0\x01\0"
 
 AudioPacket: TypeAlias = "av.Packet[av.AudioStream]"
@@ -42,6 +45,8 @@ class Track:
         self.format = self._container.format.name.split(",")[0]
         # What a player shows as 0:00: the start of the earliest stream, picture or sound.
         self.origin = (self._container.start_time or 0) / av.time_base
+        if self.origin > 0 and self._container.streams.video:
+            self.origin = min(self.origin, _first_picture(upload.view()))
 
     def close(self) -> None:
         self._container.close()
@@ -112,6 +117,17 @@ def _open_container(upload: Upload) -> InputContainer:
         raise _unreadable(upload) from error
 
 
+def _first_picture(upload: Upload) -> float:
+    """Returns its time. FFmpeg misses it for reordered video whose decoder it may not open."""
+    with contextlib.suppress(av.FFmpegError), _open_container(upload) as container:
+        for packet in itertools.islice(container.demux(), _PACKETS_BEFORE_PICTURE):
+            cover = Disposition.attached_pic in packet.stream.disposition
+            shown = packet.stream.type == "video" and not (cover or packet.is_discard)
+            if shown and packet.pts is not None:
+                return float(packet.pts * packet.time_base)
+    return math.inf
+
+
 def _choose_stream(container: InputContainer, upload: Upload, track: int | None) -> av.AudioStream:
     tracks = container.streams.audio
     if not tracks:
@@ -144,7 +160,10 @@ def _name(track: tuple[int, av.AudioStream]) -> str:
 def _unreadable(upload: Upload) -> SlotstreamError:
     kind = upload.kind()
     if kind is None:
-        return invalid("cannot read the audio: the file is in no known audio or video format")
+        return invalid(
+            "cannot read the audio: the file is in no known audio or video format; raw samples "
+            "need a WAV header, or can be sent as live audio"
+        )
     if kind.startswith("an MP4"):
         return invalid(
             "cannot read the audio: the MP4 file's index (moov) is missing or damaged, as when a "

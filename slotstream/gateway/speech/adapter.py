@@ -18,6 +18,7 @@ from slotstream.gateway.speech.segments import (
     tighten,
     time_words,
 )
+from slotstream.gateway.speech.vad import Span
 from slotstream.gateway.speech.windows import Endpointing, Prefix, Window
 from slotstream.gateway.text.detokenizer import decode_text
 from slotstream_protos.internal.decoder_pb2 import Finish, Probe, SamplingParams
@@ -47,6 +48,14 @@ class DecodingResult:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """A stretch of a window that deserves a second look."""
+
+    span: Span
+    written: int | None = None  # its few letters of text. None: only its language is in doubt.
+
+
+@dataclass(frozen=True)
 class WindowResult:
     """The final text of one encoder pass."""
 
@@ -56,6 +65,11 @@ class WindowResult:
     rest: Window | None = None  # speech that the segments do not reach; it gets another pass
     cut_short: bool = False  # by a token limit, with no way to go on
     interrupted: bool = False  # the rest begins in the middle of a sentence
+    language: str = ""
+    language_probability: float = 1.0
+    doubts: tuple[Doubt, ...] = ()
+    missed: tuple[Span, ...] = ()  # speech that has no text, even after a second look
+    clipped: bool = False
 
     def text(self) -> ScoredTokens:
         tokens = [token for segment in self.segments for token in segment.tokens]
@@ -70,6 +84,7 @@ class SpeechAdapter(ABC):
         # Segments are joined as they are, so it must decode a word with the space before it.
         self.tokenizer = model.tokenizer
         self.initial_context: list[int] = []  # the text tokens that precede the recording
+        self.prompted = False  # The request gives text of its own, which the speech may quote.
         self.warnings: list[str] = []
 
     @abstractmethod
@@ -81,8 +96,13 @@ class SpeechAdapter(ABC):
         """Returns the tokens after which the model names the language that it hears."""
 
     @abstractmethod
-    def prompt(self, language: str, context: Sequence[int], *, timestamps: bool) -> list[int]:
-        """Returns the tokens that decoding starts from. `context` is earlier text, however long."""
+    def prompt(
+        self, language: str, context: Sequence[int] | None, *, timestamps: bool
+    ) -> list[int]:
+        """Returns the tokens that decoding starts from.
+
+        `context` is earlier text, however long. None leaves out the hotwords too.
+        """
 
     @abstractmethod
     def sampling_params(self, window: Window, prompt: Sequence[int]) -> SamplingParams:

@@ -12,7 +12,7 @@ import numpy as np
 
 from model_runtime.config import SAMPLE_RATE
 from slotstream.gateway.media.audio import AudioReader
-from slotstream.gateway.media.samples import Samples
+from slotstream.gateway.media.samples import Samples, without_offset
 from slotstream.gateway.media.wav import PlainWavReader
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.requests.tasks import MediaCalls, StreamingTask, cancel
@@ -39,7 +39,7 @@ class Recording:
         vad: bool,
         glance: bool,
     ) -> None:
-        self._blocks = iter(blocks)
+        self._blocks = map(without_offset, blocks)
         self._segmenters = [Segmenter(endpointing, channel) for channel in range(channels)]
         self._vads = [SileroVad() if vad else None for _ in range(channels)]
         self._glance = vad and glance and channels == 1

@@ -91,7 +91,7 @@ class InterimText:
     def revise(self, window: Window, results: Sequence[WindowResult]) -> None:
         """Takes a final pass, made at a pause, for the latest of its own."""
         if len(results) == 1 and results[0].segments:
-            self._set_language(self._channel.language.current)
+            self._set_language(results[0].language)
             self._agree(results[0].text(), window.seconds)
 
     @property
@@ -112,7 +112,9 @@ class InterimText:
     async def _decode(self, window: Window, lease: ReplicaLease, heard_until: float) -> None:
         adapter, options = self._adapter, self._adapter.options
         if not self._binding and not self._start.words:
-            self._set_language(await self._channel.language.guess(window, lease))
+            if (language := await self._channel.language.guess(window, lease)) is None:
+                return
+            self._set_language(language)
         settled = self._settled
         skipped = group_words(adapter.tokenizer, settled.tokens)[: self._start.words]
         first = sum(word.token_count for word in skipped)

@@ -124,9 +124,10 @@ class LiveTranscriber:
         for result in final.results:
             self._draft.show(*result.text())
             self._draft.forget()
+            if self._turn is not None:
+                self._turn.warnings.extend(self._transcript.warnings(result))
+                self._turn.language = result.language if result.segments else self._turn.language
             self._send(result)
-            if self._turn is not None and (warning := self._transcript.warning(result)):
-                self._turn.warnings.append(warning)
 
     def _end_turn(self, end: TurnEnd) -> None:
         if end.cleared:
@@ -135,10 +136,8 @@ class LiveTranscriber:
         if (turn := self._turn) is not None:
             turn.id, turn.start, turn.end, turn.cleared = end.id, end.start, end.end, end.cleared
             turn.text = turn.text.strip()
-            turn.language = self._channel.language.current if turn.text else ""
             self._outbox.put_nowait(Event(turn=turn))
             self._turn = Turn()
-            self._channel.language.end_turn()
 
     def _forget_window(self) -> None:
         self._early = None

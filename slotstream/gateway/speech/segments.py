@@ -93,10 +93,10 @@ def time_words(
 
 def tighten(words: Sequence[TimedWord], speech: Sequence[Span]) -> list[TimedWord]:
     """Trims words to the speech, since alignment gives every pause to some word."""
-    phrases = _phrases(speech)
+    spoken = phrases(speech, _PAUSE)
     tight: list[TimedWord] = []
     for word in words:
-        touched = [phrase for phrase in phrases if phrase.overlap(word.start, word.end) > 0]
+        touched = [phrase for phrase in spoken if phrase.overlap(word.start, word.end) > 0]
         if touched:
             phrase = _spoken_in(word, tight[-1] if tight else None, touched)
             word = replace(word, start=max(word.start, phrase.start), end=min(word.end, phrase.end))
@@ -113,14 +113,15 @@ def _spoken_in(word: TimedWord, before: TimedWord | None, touched: Sequence[Span
     return max(touched, key=lambda phrase: phrase.overlap(word.start, word.end))
 
 
-def _phrases(speech: Sequence[Span]) -> list[Span]:
-    phrases: list[Span] = []
+def phrases(speech: Sequence[Span], pause: float) -> list[Span]:
+    """Joins the spans that lie less than `pause` apart."""
+    joined: list[Span] = []
     for span in speech:
-        if phrases and span.start - phrases[-1].end < _PAUSE:
-            phrases[-1] = Span(phrases[-1].start, span.end)
+        if joined and span.start - joined[-1].end < pause:
+            joined[-1] = Span(joined[-1].start, span.end)
         else:
-            phrases.append(span)
-    return phrases
+            joined.append(span)
+    return joined
 
 
 @dataclass(frozen=True)

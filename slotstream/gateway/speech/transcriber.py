@@ -7,11 +7,13 @@ import functools
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 
+from slotstream.gateway.media.samples import is_clipped
 from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.speech.adapter import DecodingResult, SpeechAdapter, WindowResult
 from slotstream.gateway.speech.language import Language
 from slotstream.gateway.speech.options import SpeechOptions
+from slotstream.gateway.speech.second_look import Pieces, look_again, with_doubts
 from slotstream.gateway.speech.windows import Window, measured
 from slotstream.gateway.text.detokenizer import TranscriptDraft, decode_text
 from slotstream_protos.internal.decoder_pb2 import SamplingParams
@@ -61,22 +63,52 @@ class Transcriber:
     async def transcribe(
         self, window: Window, draft: TranscriptDraft, send: Callable[[WindowResult], None]
     ) -> None:
-        """Sends one result, and more if the window is halved or decoding stops before its end."""
-        pending = [window]  # the next is last
+        """Sends one result, and more if the window is cut or decoding stops before its end."""
+        pending: Pieces = [window]  # the next is last
         prefix_tokens: list[int] = []
         while pending:
-            attempt = functools.partial(self._attempt, pending.pop(), prefix_tokens, draft)
-            result = await self._request.retrying(attempt)
-            if isinstance(result, tuple):
-                pending += [await measured(half) for half in reversed(result)]
-                continue
-            tokens, logprobs = result.text()
-            draft.show(tokens, logprobs)
-            draft.forget()
-            self._update_context(result, tokens)
-            send(result)
-            pending += [result.rest] if result.rest else []
-            prefix_tokens = tokens if result.interrupted else []
+            piece = pending.pop()
+            if isinstance(piece, Window):
+                attempt = functools.partial(self._attempt, piece, prefix_tokens, draft)
+                result = await self._request.retrying(attempt)
+                pending += (
+                    [await measured(h) for h in result[::-1]]
+                    if isinstance(result, tuple)
+                    else [result]
+                )
+            elif piece.doubts:
+                pending += reversed(await self._look_again(piece))
+            else:
+                tokens = self._send(piece, draft, send)
+                pending += [piece.rest] if piece.rest else []
+                prefix_tokens = tokens if piece.interrupted else []
+
+    def _send(
+        self, result: WindowResult, draft: TranscriptDraft, send: Callable[[WindowResult], None]
+    ) -> list[int]:
+        (tokens, logprobs), window = result.text(), result.window
+        draft.show(tokens, logprobs)
+        draft.forget()
+        self._update_context(result, tokens)
+        if window.alone and tokens:
+            language = self.channels[window.channel].language
+            language.accept(window, result.language, result.language_probability)
+        clipped = bool(tokens) and is_clipped(window.samples)
+        # It may wait long, for earlier windows or for the client.
+        send(replace(result, window=window.emptied(), rest=None, clipped=clipped))
+        return tokens
+
+    async def _look_again(self, result: WindowResult) -> Pieces:
+        async def transcribe(window: Window) -> WindowResult | None:
+            unseen = TranscriptDraft(self._adapter.tokenizer, 0, lambda _: None, streamed=False)
+            second = await self._request.retrying(lambda: self._attempt(window, [], unseen))
+            return None if isinstance(second, tuple) else second
+
+        pieces = await look_again(self._adapter, result, transcribe)
+        if not any(isinstance(p, WindowResult) and p.window is result.window for p in pieces):
+            self._request.count_fallback()
+            self.channels[result.window.channel].language.forget(result.window)
+        return [await measured(p) if isinstance(p, Window) else p for p in pieces]
 
     async def _attempt(
         self, window: Window, prefix_tokens: list[int], draft: TranscriptDraft
@@ -95,11 +127,12 @@ class Transcriber:
         """Returns None if the text is bad, and the cached tail may be to blame."""
         adapter, options, channel = self._adapter, self._options, self.channels[window.channel]
         async with self._encoded(window, full=full) as lease:
-            language = await channel.language.of(window, lease)
-            language = window.prefix.language if window.prefix else language
+            guess = await channel.language.of(window, lease)
+            language = window.prefix.language if window.prefix else guess.language
             remembered = options.condition_on_previous_text
             context = channel.context + ([] if remembered else prefix_tokens)
-            prompt = adapter.prompt(language, context, timestamps=options.timestamps)
+            earlier = None if window.alone else context
+            prompt = adapter.prompt(language, earlier, timestamps=options.timestamps)
             params = adapter.sampling_params(window, prompt)
             if self._request.live and not params.HasField("max_new_tokens"):
                 params.max_new_tokens = most_live_tokens(options, window, prompt)
@@ -115,7 +148,8 @@ class Transcriber:
                 return None
             if self._is_silent(window, decoded):
                 draft.retract("no_speech")
-                channel.language.forget(window)
+                if not window.alone:
+                    channel.language.forget(window)
                 return WindowResult(window, decoded)
             if falls_back:
                 if not full:
@@ -124,7 +158,10 @@ class Transcriber:
                     draft.retract("fallback")
                     return window.halves()
                 decoded = await self._fall_back(lease, window, decoded, params, draft)
-            return await adapter.make_segments(lease, window, language, decoded, prefix_tokens)
+            result = await adapter.make_segments(lease, window, language, decoded, prefix_tokens)
+            result = replace(result, language=language, language_probability=guess.probability)
+            prompted = not window.alone and (adapter.prompted or bool(channel.context))
+            return await with_doubts(adapter, lease, result, prompted=prompted)
 
     @contextlib.asynccontextmanager
     async def _encoded(self, window: Window, *, full: bool) -> AsyncIterator[ReplicaLease]:

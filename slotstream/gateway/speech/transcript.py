@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from slotstream.gateway.speech.adapter import SpeechAdapter, WindowResult
 from slotstream.gateway.speech.language import Language
 from slotstream.gateway.speech.segments import TokenSegment
+from slotstream.gateway.speech.vad import Span
 from slotstream.gateway.text.detokenizer import decode_text
 from slotstream_protos.v1 import events_pb2
 from slotstream_protos.v1.events_pb2 import Done, Event, Retract, Segment, TextDelta, Word
@@ -15,6 +16,7 @@ Update = TextDelta | Retract | WindowResult
 _MAX_WARNINGS = 20
 # Seconds of what sounds like speech, and gave no text, that deserve a warning.
 _MISSED_SPEECH = 1.0
+_NO_TEXT = "there may be speech, but the model gave no text for it"
 
 
 class TranscriptBuilder:
@@ -29,6 +31,7 @@ class TranscriptBuilder:
         self._finish_reason = events_pb2.FINISH_REASON_STOP
         self._warnings: list[str] = []
         self._further_warnings = 0
+        self._told_of_clipping = False
 
     def add(self, update: Update) -> Iterator[Event]:
         if isinstance(update, WindowResult):
@@ -92,31 +95,46 @@ class TranscriptBuilder:
             words=words if self._adapter.options.word_timestamps else (),
             channel=window.channel,
             window=self._window,
+            language=result.language,
         )
 
-    def warning(self, result: WindowResult) -> str | None:
+    def warnings(self, result: WindowResult) -> list[str]:
         window, decoded = result.window, result.decoded
+        problems = [(span, _NO_TEXT) for span in result.missed]
+        whole = Span(0.0, window.seconds)
         if result.cut_short:
-            problem = "the token limit cut the text short"
-        elif result.segments and decoded.repeats:
-            problem = "the text repeats itself, and may be wrong"
-        elif result.segments and decoded.unsure:
-            problem = "the model is unsure of the text"
-        elif result.segments and decoded.no_speech:
-            problem = "the model doubts that there is speech, so the text may be invented"
-        elif not result.segments and window.speech and window.speech_after(0.0) >= _MISSED_SPEECH:
-            problem = "there may be speech, but the model gave no text for it"
-        else:
-            return None
-        where = f"from {window.start:.1f} to {window.start + window.seconds:.1f} s"
+            problems.append((whole, "the token limit cut the text short"))
+        elif not result.segments:
+            if not problems and window.speech and window.speech_after(0.0) >= _MISSED_SPEECH:
+                problems.append((whole, _NO_TEXT))
+        elif decoded.repeats:
+            problems.append((whole, "the text repeats itself, and may be wrong"))
+        elif decoded.unsure:
+            problems.append((whole, "the model is unsure of the text"))
+        elif decoded.no_speech:
+            problems.append(
+                (whole, "the model doubts that there is speech, so the text may be invented")
+            )
+        if result.clipped and not self._told_of_clipping:
+            problems.append(
+                (whole, "the audio is clipped, so the text may be wrong; lower the gain")
+            )
         channel = f" on channel {window.channel}" if self._interleaved else ""
-        return f"{where}{channel} {problem}"
+        return [
+            f"from {window.start + start:.1f} to {window.start + end:.1f} s{channel} {problem}"
+            for (start, end), problem in problems
+        ]
 
     def _check(self, result: WindowResult) -> None:
         if result.cut_short:
             self._finish_reason = events_pb2.FINISH_REASON_LENGTH
-        if warning := self.warning(result):
-            if len(self._warnings) < _MAX_WARNINGS:
+        for warning in self.warnings(result):
+            # Those about lost words have room of their own, so that no others crowd them out.
+            alike = sum(
+                each.endswith(_NO_TEXT) == warning.endswith(_NO_TEXT) for each in self._warnings
+            )
+            if alike < _MAX_WARNINGS:
                 self._warnings.append(warning)
             else:
                 self._further_warnings += 1
+        self._told_of_clipping |= result.clipped

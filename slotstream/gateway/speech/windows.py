@@ -18,6 +18,7 @@ LONG_PAUSE = 2.0
 _MARGIN = 0.5
 # What a second of unused window costs, where a cut in the middle of a word costs about 1.5.
 _COST_PER_SECOND = 0.06
+_SPEECH_LEVEL = 0.06  # RMS
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Window:
     speech: tuple[Span, ...] | None = None  # from the window's start; None until measured
     clear: bool = False  # the VAD is sure of some of that speech
     prefix: Prefix | None = None  # what its text must begin with, since that has been committed
+    usual_language: str = ""  # of the window that it was cut from
+    alone: bool = False  # for a second look, with no prompt
 
     @property
     def start(self) -> float:
@@ -61,15 +64,48 @@ class Window:
         skip = round(max(seconds, later[0].start - _MARGIN) * SAMPLE_RATE)
         shift = skip / SAMPLE_RATE
         speech = tuple(Span(max(0.0, span.start - shift), span.end - shift) for span in later)
-        return Window(self.samples[skip:], self.offset + skip, self.channel, speech)
+        moved = replace(self, samples=self.samples[skip:], offset=self.offset + skip)
+        return replace(moved, speech=speech, clear=False, prefix=None)
+
+    def around(
+        self, stretch: Span, language: str
+    ) -> tuple["Window | None", "Window", "Window | None"]:
+        """Cuts in the pauses on both sides of a stretch. A side without speech is None."""
+        assert self.speech is not None
+        before = [span for span in self.speech if span.end <= stretch.start]
+        after = [span for span in self.speech if span.start >= stretch.end]
+        last = max(stretch.end, *(span.end for span in self.speech if span not in after))
+        left = (before[-1].end + stretch.start) / 2 if before else 0.0
+        right = (last + after[0].start) / 2 if after else self.seconds
+
+        def part(start: float, end: float) -> Window:
+            first, final = round(start * SAMPLE_RATE), round(end * SAMPLE_RATE)
+            samples, offset = self.samples[first:final], self.offset + first
+            return Window(samples, offset, self.channel, usual_language=language)
+
+        return (
+            part(0.0, min(left, before[-1].end + _MARGIN)) if before else None,
+            part(max(left, stretch.start - _MARGIN), min(right, last + _MARGIN)),
+            part(max(right, after[0].start - _MARGIN), self.seconds) if after else None,
+        )
+
+    def by_itself(self) -> "Window":
+        """Returns it for a second look, amplified to the level of ordinary speech."""
+        level, peak = float(self.samples.std()), float(np.abs(self.samples).max())
+        gain = max(1.0, min(_SPEECH_LEVEL / (level + 1e-9), 1 / (peak + 1e-9)))
+        return replace(self, samples=self.samples * np.float32(gain), alone=True)
+
+    def emptied(self) -> "Window":
+        """Returns it with its length, and none of its memory."""
+        return replace(self, samples=np.broadcast_to(np.float32(0), self.samples.shape))
 
     def halves(self) -> tuple["Window", "Window"]:
         """Cuts where the middle third is quietest. Their speech is yet to be measured."""
         third = len(self.samples) // FRAME // 3
         quietest = int(_loudness(self.samples, 3 * third)[third : 2 * third].argmin())
         cut = (third + quietest) * FRAME
-        first = Window(self.samples[:cut], self.offset, self.channel)
-        return first, Window(self.samples[cut:], self.offset + cut, self.channel)
+        first = replace(self, samples=self.samples[:cut], speech=None, clear=False)
+        return first, replace(first, samples=self.samples[cut:], offset=self.offset + cut)
 
 
 async def measured(window: Window) -> Window:

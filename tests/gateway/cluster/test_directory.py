@@ -102,7 +102,7 @@ async def test_two_services_share_a_database_without_seeing_each_other(redis_ser
     ("command", "cause"),
     [
         ("ACL SETUSER default -@write", "permissions"),
-        ("ACL SETUSER default -multi", "permissions"),
+        ("ACL SETUSER default -multi", "MULTI"),
         ("CONFIG SET maxmemory 1", "maxmemory"),
         ("REPLICAOF 127.0.0.1 {port}", "read only"),
     ],
