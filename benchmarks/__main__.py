@@ -23,6 +23,7 @@ from benchmarks.sections import (
     hour,
     library,
     live,
+    load,
     long,
     memory,
     reuse,
@@ -39,7 +40,7 @@ SECTIONS = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(short, library, long, turbo, canary, captions, reuse, step, live, hour, memory, start),
-        *(gateway, accuracy, coverage, canary_text, soak, tail),
+        *(load, gateway, accuracy, coverage, canary_text, soak, tail),
     )
 }
 

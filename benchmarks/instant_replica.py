@@ -68,6 +68,11 @@ class _Decoder:
                 finish=finish if end == len(tokens) else None,
             )
 
+    async def align(self, request: decoder_pb2.AlignRequest) -> decoder_pb2.Alignment:
+        count = len(request.tokens)
+        frames = [request.frames * token // count for token in range(count + 1)]
+        return decoder_pb2.Alignment(frames=frames, probabilities=[1.0] * count)
+
     async def get_stats(self, _: object) -> admin_pb2.DecoderStats:
         return admin_pb2.DecoderStats()
 
@@ -89,8 +94,8 @@ async def instant_replica(source: str, seconds: float) -> AsyncIterator[list[str
 @contextlib.asynccontextmanager
 async def gateway_process(
     checkout: Path, source: str, replica: list[str]
-) -> AsyncIterator[tuple[int, str]]:
-    """Yields the pid and the gRPC address of a ready gateway with default settings."""
+) -> AsyncIterator[tuple[int, str, str]]:
+    """Yields the pid and the gRPC and HTTP addresses of a ready gateway with default settings."""
     environment = {name: text for name, text in os.environ.items() if "SLOTSTREAM_" not in name}
     environment["PYTHONPATH"] = os.pathsep.join(map(str, [checkout, checkout / "protos"]))
     script, pipe = Path(__file__).with_name("lone_gateway.py"), asyncio.subprocess.PIPE
@@ -100,8 +105,8 @@ async def gateway_process(
     )
     assert process.stdout is not None
     try:
-        if not (address := (await process.stdout.readline()).decode().strip()):
+        if not (addresses := (await process.stdout.readline()).decode().split()):
             raise RuntimeError(f"the gateway of {checkout} did not start")
-        yield process.pid, address
+        yield process.pid, addresses[0], addresses[1]
     finally:
         await process.communicate(b"")

@@ -9,7 +9,7 @@ from slotstream.settings import ModelEntry, Settings
 
 
 async def _serve(source: str, token: str, *replica: str) -> None:
-    """Prints its address once it is ready, and serves until its input ends."""
+    """Prints its addresses once it is ready, and serves until its input ends."""
     models = (ModelEntry(name="instant", source=source),)
     given: dict[str, Any] = {"models": models, "port": 0, "http_port": 0}
     running = await start_gateway(Settings(**given), token)
@@ -17,7 +17,7 @@ async def _serve(source: str, token: str, *replica: str) -> None:
     record = sys.modules[type(running.directory).__module__].ReplicaRecord
     await running.directory.publish([record("instant-0", "instant", *replica, ready=True)])
     await running.wait_ready()
-    print(running.address, flush=True)
+    print(running.address, running.http_address, flush=True)
     await asyncio.to_thread(sys.stdin.read)
     await running.stop()
 

@@ -16,6 +16,7 @@ from encoder_svc.runner import EncoderRunner
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig
 from model_runtime.devices import choose_runtime
+from model_runtime.priority import Priority
 
 _generations = itertools.count(1)
 
@@ -26,7 +27,7 @@ class LeasedSlots:
     cross_slot: int
     cross_length: int
     self_slots: tuple[int, ...]
-    urgent: bool = False
+    priority: Priority = Priority.NORMAL
     revoked: bool = False
 
 

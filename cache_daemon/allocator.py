@@ -7,9 +7,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from model_runtime.config import InvalidInput
+from model_runtime.priority import FairQueue, Priority, Ticket
 
-# How often urgent leases may go ahead of one that waits.
-MAX_OVERTAKES = 8
+_ORDINARY = Ticket()
 
 
 @dataclass(eq=False)
@@ -30,9 +30,8 @@ class Lease:
     request_id: str
     sequences: int
     key: bytes
-    urgent: bool
+    priority: Priority
     since: float = field(default_factory=time.monotonic)
-    overtakes: int = 0
     cross: CrossSlot | None = None  # None while it waits.
     self_slots: tuple[int, ...] = ()
     writers: Counter[Hashable] = field(default_factory=Counter)
@@ -44,13 +43,15 @@ class SlotAllocator:
     def __init__(self, cross_slots: int, self_slots: int) -> None:
         self.cross = [CrossSlot(index) for index in range(cross_slots)]
         self.free_self_slots = list(range(self_slots))
-        self.waiting: list[Lease] = []
+        self.waiting = FairQueue[Lease]()
         self.granted: dict[int, Lease] = {}  # by generation
         self._self_slots = self_slots
+        # Slots of each kind that low priority leaves free, so that other work need not wait.
+        self._reserved = (cross_slots + 4) // 8
         self._generations = itertools.count(1)
 
     def request(
-        self, request_id: str, sequences: int, key: bytes = b"", urgent: bool = False
+        self, request_id: str, sequences: int, key: bytes = b"", ticket: Ticket = _ORDINARY
     ) -> Lease:
         """Queues a lease. Call `grant` after this, and after anything that may free a slot."""
         if not 1 <= sequences <= self._self_slots:
@@ -58,25 +59,19 @@ class SlotAllocator:
                 f"{sequences} sequences were asked for, and the pool has {self._self_slots} self"
                 " slots; use fewer beams, or raise --self-slots"
             )
-        lease = Lease(next(self._generations), request_id, sequences, key, urgent)
-        place = len(self.waiting)
-        while urgent and place:
-            ahead = self.waiting[place - 1]
-            if ahead.urgent or ahead.overtakes == MAX_OVERTAKES:
-                break
-            ahead.overtakes += 1
-            place -= 1
-        self.waiting.insert(place, lease)
+        lease = Lease(next(self._generations), request_id, sequences, key, ticket.priority)
+        self.waiting.add(lease, ticket)
         return lease
 
     def grant(self) -> list[Lease]:
         """Gives leases all their slots at once, strictly in turn, so that none starves."""
         granted = []
-        while self.waiting and self.waiting[0].sequences <= len(self.free_self_slots):
-            cross = self._holding(self.waiting[0].key) or self._claim_cross()
-            if cross is None:
+        while lease := self.waiting.peek(self._within_its_share):
+            if lease.sequences > len(self.free_self_slots):
                 break
-            lease = self.waiting.pop(0)
+            if (cross := self._holding(lease.key) or self._claim_cross()) is None:
+                break
+            self.waiting.serve(lease)
             cross.users += 1
             lease.cross = cross
             lease.self_slots = tuple(self.free_self_slots[: lease.sequences])
@@ -127,6 +122,18 @@ class SlotAllocator:
 
     def cached(self) -> list[CrossSlot]:
         return [cross for cross in self.cross if cross.key and not cross.users]
+
+    def yield_to(self) -> Priority:
+        """Returns the priority to which the others that hold slots should give way."""
+        held = {lease.priority for lease in self.granted.values() if not lease.stale}
+        return min(held) if len(held) > 1 else Priority.LOW
+
+    def _within_its_share(self, lease: Lease) -> bool:
+        if lease.priority is not Priority.LOW:
+            return True
+        low = [other.sequences for other in self.granted.values() if other.priority is Priority.LOW]
+        left = len(self.cross) - len(low) - 1, self._self_slots - sum(low) - lease.sequences
+        return not low or min(left) >= self._reserved
 
     def _holding(self, key: bytes) -> CrossSlot | None:
         return next((cross for cross in self.cross if key and cross.key == key), None)

@@ -12,6 +12,8 @@ from cache_daemon.reports import SlotReports
 from cache_daemon.writer_session import WriterSession, is_encoding
 from model_runtime.config import InvalidInput, ReplicaConfig
 from model_runtime.devices import Runtime
+from model_runtime.machine import own_memory
+from model_runtime.priority import Priority, Ticket
 from model_runtime.tasks import spawn
 from slotstream_protos.internal import cache_pb2
 from slotstream_protos.internal.cache_pb2 import DaemonMessage, WriterMessage
@@ -46,7 +48,7 @@ class CacheService:
         self._marked: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._tasks: set[asyncio.Task[object]] = set()
-        self._encoding = False
+        self._contention = cache_pb2.Contention(yield_to=Priority.LOW)
         self._closed = False
 
     def close(self) -> None:
@@ -61,8 +63,9 @@ class CacheService:
         self, request: cache_pb2.LeaseRequest
     ) -> AsyncGenerator[cache_pb2.Granted, None]:
         """Waits for slots, yields the grant, and holds them until the generator is closed."""
+        ticket = Ticket(Priority(request.ticket.priority), request.ticket.client)
         lease = self._allocator.request(
-            request.request_id, request.sequences, request.media_key, request.urgent
+            request.request_id, request.sequences, request.media_key, ticket
         )
         changed = self._changed[lease] = asyncio.Event()
         try:
@@ -153,6 +156,7 @@ class CacheService:
             evictions=self._counts["evictions"],
             stale_writes=self._counts["stale_writes"],
             pid=os.getpid(),
+            memory_bytes=own_memory(),
         )
 
     def _grant(self) -> None:
@@ -160,6 +164,7 @@ class CacheService:
             assert lease.cross
             self._counts.update(leases=1, reuse_hits=1 if lease.cross.content else 0)
             self._changed[lease].set()
+        self._announce_contention()
 
     def _evict(self, leases: list[Lease]) -> None:
         for lease in leases:
@@ -193,11 +198,10 @@ class CacheService:
         match message.WhichOneof("message"):
             case "attach":
                 session.send(self._attach(session, message.attach))
-                self._announce_encoding()
+                self._announce_contention()
             case "detach":
                 detach = message.detach
                 self._allocator.detach(detach.generation, session, detach.content, detach.length)
-                self._announce_encoding()
                 self._grant()
             case "sync":
                 session.send(DaemonMessage(synced=True))
@@ -218,18 +222,25 @@ class CacheService:
             cross_slot=lease.cross.index,
             self_slots=lease.self_slots,
             content=cache_pb2.Content.ValueType(lease.cross.content),
-            urgent=lease.urgent,
+            priority=lease.priority,
             cross_length=lease.cross.length,
         )
         return DaemonMessage(attached=attached)
 
-    def _announce_encoding(self) -> None:
-        encoding = any(map(is_encoding, self._allocator.granted.values()))
-        if encoding != self._encoding:
-            self._encoding = encoding
-            for session in self._sessions:
-                if session.role == "decoder":
-                    session.send(DaemonMessage(encoding=encoding))
+    def _announce_contention(self) -> None:
+        if self._runtime.is_cuda:
+            return
+        yield_to = self._allocator.yield_to()
+        working = (
+            lease for lease in self._allocator.granted.values() if lease.priority <= yield_to
+        )
+        now = cache_pb2.Contention(yield_to=yield_to, encoding=any(map(is_encoding, working)))
+        for session in self._sessions:
+            if yield_to != self._contention.yield_to or (
+                session.role == "decoder" and now != self._contention
+            ):
+                session.send(DaemonMessage(contention=now))
+        self._contention = now
 
     async def _remove(self, session: WriterSession, reason: str) -> None:
         if session.in_process:  # A thread cannot be killed, so its slots stay quarantined.
@@ -237,7 +248,6 @@ class CacheService:
             return
         await session.kill(reason)
         self._allocator.release_dead_writer(session)
-        self._announce_encoding()
         self._grant()
 
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[object]:

@@ -12,6 +12,7 @@ from typing import Any, Self
 from cache_daemon.kv_cache import KVCache, map_kv_cache
 from model_runtime.config import StartupError
 from model_runtime.devices import Runtime
+from model_runtime.priority import Priority
 from model_runtime.tasks import spawn
 from slotstream_protos.internal import cache_pb2, cache_pb2_grpc
 from slotstream_protos.internal.cache_pb2 import DaemonMessage, WriterMessage
@@ -32,7 +33,7 @@ class Attachment:
     cross_slot: int
     self_slots: tuple[int, ...]
     content: cache_pb2.Content.ValueType
-    urgent: bool
+    priority: Priority
     cross_length: int
     # Set when the lease goes stale: launch nothing more for it, and detach.
     revoked: bool = False
@@ -43,7 +44,7 @@ class CacheWriter:
 
     def __init__(self, role: str, runtime: Runtime, address: str, token: str) -> None:
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self.on_encoding: Callable[[bool], None] = lambda _: None
+        self.on_contention: Callable[[Priority, bool], None] = lambda *_: None
         self._role = role
         self._runtime = runtime
         self._epoch = ""
@@ -182,7 +183,7 @@ class CacheWriter:
                     slots.cross_slot,
                     tuple(slots.self_slots),
                     slots.content,
-                    slots.urgent,
+                    Priority(slots.priority),
                     slots.cross_length,
                 )
                 self._attachments.add(attachment)
@@ -201,5 +202,6 @@ class CacheWriter:
                 self._marked[message.marked].set()
             case "synced":
                 self._syncs.popleft().set()
-            case "encoding":
-                self.on_encoding(message.encoding)
+            case "contention":
+                now = message.contention
+                self.on_contention(Priority(now.yield_to), now.encoding)

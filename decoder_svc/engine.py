@@ -11,6 +11,7 @@ from decoder_svc.graphs import Collect
 from decoder_svc.jobs import DecodeJob, Job
 from decoder_svc.runner import ModelRunner
 from decoder_svc.scheduler import ScheduledBatch, Scheduler
+from model_runtime.priority import Priority
 from model_runtime.tasks import Activity
 
 # A job's first token is reported at once, and later ones this often: a message for every token
@@ -21,6 +22,8 @@ _REPORT_SECONDS = 0.05
 # are being encoded join first.
 _DELAY_STEPS = 12
 _MIN_DELAY, _MAX_DELAY = 0.2, 0.6
+# Text that gives way to more urgent work still gets a step this often.
+_LONGEST_YIELD = 0.25
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class DecodeEngine:
         self._deliver = deliver
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None only wakes it.
         self._encoder_busy = False
+        self._yield_to = Priority.LOW
+        self._all_stepped_at = 0.0
         self._stopped = False
         self._in_flight: deque[tuple[ScheduledBatch, Collect]] = deque()
         self._reported: dict[DecodeJob, tuple[int, float]] = {}  # tokens so far, and when
@@ -49,10 +54,13 @@ class DecodeEngine:
     def submit(self, job: Job) -> None:
         self._inbox.put(job)
 
-    def set_encoder_busy(self, busy: bool) -> None:
-        """CPU only: delays decode steps while the encoder runs, so that batches grow."""
-        self._encoder_busy = busy
-        if not busy:
+    def set_contention(self, yield_to: Priority, encoder_busy: bool) -> None:
+        """CPU only: leaves the cores to urgent work, and waits for the encoder so batches grow."""
+        if self._yield_to is Priority.LOW:
+            self._all_stepped_at = time.monotonic()
+        wakes = yield_to != self._yield_to or not encoder_busy
+        self._yield_to, self._encoder_busy = yield_to, encoder_busy
+        if wakes:
             self._inbox.put(None)
 
     def stop(self) -> None:
@@ -69,11 +77,13 @@ class DecodeEngine:
 
     def step(self) -> None:
         ended = self.scheduler.take_ended()  # Stale rows are dropped here, before launch.
-        batch = self.scheduler.schedule()
+        batch = self.scheduler.schedule(down_to := self._down_to())
         self._in_flight.append((batch, self.runner.launch(batch)))
         self._report(ended)
         # A GPU runs this batch while the host takes in the last one and prepares the next.
         self._collect(leave=int(self.runner.captured and batch.predictable))
+        if down_to is Priority.LOW:
+            self._all_stepped_at = time.monotonic()
 
     def _collect(self, leave: int) -> None:
         while len(self._in_flight) > leave:
@@ -82,12 +92,21 @@ class DecodeEngine:
             self.steps += bool(batch.rows)
             self.rows += len(batch.rows)
 
+    def _until_all_step(self) -> float:
+        return max(0.0, self._all_stepped_at + _LONGEST_YIELD - time.monotonic())
+
+    def _down_to(self) -> Priority:
+        return self._yield_to if self._until_all_step() else Priority.LOW
+
     def _take_jobs(self) -> None:
-        delay = 0.0
-        if self._encoder_busy and not self.scheduler.has_urgent_work:
-            self._report(self.scheduler.take_ended())
+        delay, down_to = 0.0, self._down_to()
+        if down_to < Priority.LOW and not self.scheduler.has_work(down_to):
+            delay = self._until_all_step()
+        elif self._encoder_busy and not self.scheduler.has_urgent_work(down_to):
             wanted = _DELAY_STEPS * self.activity.last_seconds
             delay = min(max(wanted, _MIN_DELAY), _MAX_DELAY)
+        if delay:
+            self._report(self.scheduler.take_ended())
         with contextlib.suppress(queue.Empty):
             job = self._inbox.get(timeout=None if self.scheduler.idle else delay)
             while True:

@@ -16,6 +16,7 @@ from model_runtime.config import (
     InvalidInput,
     ModelSpec,
 )
+from model_runtime.priority import Priority
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class LeasedSlots(Protocol):
     cross_slot: int
     cross_length: int
     self_slots: tuple[int, ...]
-    urgent: bool
+    priority: Priority
     revoked: bool
 
 

@@ -17,6 +17,7 @@ from decoder_svc.jobs import AlignJob, DecodeJob, Job, JobState, Probe
 from decoder_svc.rows import EXTEND_TOKENS, PENDING, PrefillChunk, Row, SamplerOutput
 from decoder_svc.sampling.beam_search import common_length
 from model_runtime.config import PROMPT_ROWS, InvalidInput
+from model_runtime.priority import Priority
 
 
 class Fork(NamedTuple):
@@ -67,11 +68,13 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._waiting and not self._running
 
-    @property
-    def has_urgent_work(self) -> bool:
-        """Whether some job is urgent, or has yet to give its first token."""
-        jobs = self._waiting + self._running
-        return any(job.lease.urgent or job.state is JobState.PREFILL for job in jobs)
+    def has_work(self, down_to: Priority) -> bool:
+        return any(job.active for job in self._jobs(down_to))
+
+    def has_urgent_work(self, down_to: Priority) -> bool:
+        """Whether some job is of live audio, or has yet to give its first token."""
+        jobs = self._jobs(down_to)
+        return any(j.lease.priority is Priority.HIGH or j.state is JobState.PREFILL for j in jobs)
 
     def add(self, job: Job) -> None:
         self._waiting.append(job)
@@ -92,16 +95,18 @@ class Scheduler:
             (self._running if job in self._running else self._waiting).remove(job)
         return ended
 
-    def schedule(self) -> ScheduledBatch:
+    def schedule(self, down_to: Priority = Priority.LOW) -> ScheduledBatch:
+        """Jobs of a lower priority than `down_to` sit this step out."""
         batch = ScheduledBatch()
         # First, since forks run before the batch's rows, and so cannot copy their positions.
         for job in list(self._waiting):
             if not any(self._holds_up(other, job) for other in self._running):
                 self._start(job, batch)
-        for job in self._running:
+        running = [job for job in self._running if job.lease.priority <= down_to]
+        for job in running:
             if isinstance(job, DecodeJob) and job.active and self._is_prefilled(job):
                 self._schedule_decode(job, batch)
-        for job in self._running:
+        for job in running:
             if job.state is JobState.PREFILL and job.active and not self._is_prefilled(job):
                 self._schedule_prefill(job, batch)
         return batch
@@ -120,6 +125,9 @@ class Scheduler:
                     self._update(job, batch.rows[place], outputs[place])
             except (InvalidInput, ArithmeticError) as error:
                 job.state, job.error = JobState.FAILED, error
+
+    def _jobs(self, down_to: Priority) -> list[Job]:
+        return [job for job in self._waiting + self._running if job.lease.priority <= down_to]
 
     def _is_prefilled(self, job: Job) -> bool:
         return len(self._slots[job.slots[0]].tokens) >= len(job.prompt)

@@ -18,6 +18,7 @@ from decoder_svc.runner import ModelRunner, start_runner
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig
 from model_runtime.devices import choose_runtime, compute_thread
+from model_runtime.machine import own_memory
 from slotstream_protos.internal import cache_pb2, decoder_pb2
 from slotstream_protos.transport import RunningService
 from slotstream_protos.v1.admin_pb2 import DecoderStats, GetStatsRequest
@@ -46,8 +47,7 @@ async def start(config: ReplicaConfig, host: str, token: str, cache_address: str
         core = DecoderService(runner, writer)
         on_thread(core.engine.run).add_done_callback(core.engine_ended)
         stack.callback(core.engine.stop)
-        if not runtime.is_cuda:
-            writer.on_encoding = core.engine.set_encoder_busy
+        writer.on_contention = core.engine.set_contention
         return await serve(core, decoder_pb2, writer.broken, host, token, stack)
 
 
@@ -105,6 +105,7 @@ class DecoderService:
             kernels=runner.state.backend.name,
             warnings=runner.warnings,
             pid=os.getpid(),
+            memory_bytes=own_memory(),
         )
 
     def engine_ended(self, running: asyncio.Future[None]) -> None:

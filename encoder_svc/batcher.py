@@ -1,17 +1,18 @@
 """Takes waiting windows in batches, and writes each only while its lease is good."""
 
 import asyncio
-import bisect
 import logging
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from cache_daemon.writer import Attachment, CacheWriter
-from encoder_svc.layers import EncoderInput, WindowShape
+from encoder_svc.layers import EncoderInput, Pause, WindowShape
+from encoder_svc.preemption import PreemptibleThread
 from encoder_svc.runner import EncoderRunner
+from model_runtime.priority import FairQueue, Priority, Ticket
 from model_runtime.tasks import Activity
 from slotstream_protos.internal import cache_pb2
 from slotstream_protos.v1.admin_pb2 import EncoderStats
@@ -20,17 +21,14 @@ log = logging.getLogger(__name__)
 
 Content: TypeAlias = cache_pb2.Content.ValueType
 
-# Urgent windows count as having come this much earlier: they go first, yet starve no other.
-_HEAD_START_SECONDS = 10
 
-
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True, eq=False)
 class _Waiting:
-    turn: float
-    lease: cache_pb2.LeaseId = field(compare=False)
-    window: EncoderInput = field(compare=False)
-    shape: WindowShape = field(compare=False)
-    result: asyncio.Future[Content] = field(compare=False)
+    priority: Priority
+    lease: cache_pb2.LeaseId
+    window: EncoderInput
+    shape: WindowShape
+    result: asyncio.Future[Content]
 
     def finish(self, outcome: Content | BaseException) -> None:
         if self.result.done():  # The caller has left.
@@ -49,37 +47,46 @@ class Batcher:
         self.activity = Activity()
         self._runner = runner
         self._writer = writer
-        self._thread = thread
-        self._queue: list[_Waiting] = []  # in turn
+        self.thread = PreemptibleThread(thread)
+        self._queue = FairQueue[_Waiting]()
         self._arrived = asyncio.Event()
 
-    async def encode(self, lease: cache_pb2.LeaseId, window: EncoderInput, urgent: bool) -> Content:
-        turn = time.monotonic() - urgent * _HEAD_START_SECONDS
+    async def encode(
+        self, lease: cache_pb2.LeaseId, window: EncoderInput, ticket: Ticket
+    ) -> Content:
         result: asyncio.Future[Content] = asyncio.get_running_loop().create_future()
-        bisect.insort(
-            self._queue, _Waiting(turn, lease, window, self._runner.measure(window), result)
-        )
+        waiting = _Waiting(ticket.priority, lease, window, self._runner.measure(window), result)
+        self._queue.add(waiting, ticket)
         self._arrived.set()
-        return await result
+        self._arrived.clear()
+        try:
+            return await result
+        finally:
+            if waiting in self._queue:
+                self._queue.remove(waiting)
 
     async def run(self) -> None:
-        # A GPU runs one batch while the host prepares the next.
-        await asyncio.gather(*(self._work() for _ in range(1 + self._runner.runtime.is_cuda)))
+        # A GPU runs one batch while the host prepares the next. A CPU has a pass of each priority
+        # in hand, of which the more urgent interrupts the other.
+        on_gpu = self._runner.runtime.is_cuda
+        lanes = [set(Priority)] * 2 if on_gpu else [{priority} for priority in Priority]
+        await asyncio.gather(*map(self._work, lanes))
 
-    async def _work(self) -> None:
-        while await self._arrived.wait():
-            if batch := self._take():
+    async def _work(self, lane: Container[Priority]) -> None:
+        while True:
+            if batch := self._take(lane):
                 await self._encode_batch(batch)
             else:
-                self._arrived.clear()
+                await self._arrived.wait()
 
-    def _take(self) -> list[_Waiting]:
+    def _take(self, lane: Container[Priority]) -> list[_Waiting]:
         """Removes the window whose turn it is, and as many of its size as can join it."""
-        queue = [waiting for waiting in self._queue if not waiting.result.done()]
-        alike = [waiting for waiting in queue if waiting.shape.size == queue[0].shape.size]
-        batch = alike[: self._runner.batch_size(len(alike))]
-        taken = {waiting.result for waiting in batch}
-        self._queue = [waiting for waiting in queue if waiting.result not in taken]
+        if (first := self._queue.peek(lambda waiting: waiting.priority in lane)) is None:
+            return []
+        others = (each for each in self._queue if each is not first and each.priority in lane)
+        alike = [first, *(each for each in others if each.shape.size == first.shape.size)]
+        for waiting in (batch := alike[: self._runner.batch_size(len(alike))]):
+            self._queue.serve(waiting)
         return batch
 
     async def _encode_batch(self, batch: list[_Waiting]) -> None:
@@ -100,8 +107,8 @@ class Batcher:
             return
         try:
             with self.activity:
-                loop = asyncio.get_running_loop()
-                wait = await loop.run_in_executor(self._thread, self._launch, work)
+                launching = self.thread.submit(batch[0].priority, partial(self._launch, work))
+                wait = await asyncio.wrap_future(launching)
                 if self._runner.runtime.is_cuda:
                     await asyncio.to_thread(wait)
         except Exception as error:
@@ -123,9 +130,9 @@ class Batcher:
         for content, (attachment, waiting) in zip(contents, work.items(), strict=True):
             waiting.finish(content or self._writer.dropped(attachment.generation))
 
-    def _launch(self, work: dict[Attachment, _Waiting]) -> Callable[[], None]:
+    def _launch(self, work: dict[Attachment, _Waiting], pause: Pause) -> Callable[[], None]:
         """Returns a function that waits until the slots are written."""
         if good := [attachment for attachment in work if not attachment.revoked]:
             windows = [work[attachment].window for attachment in good]
-            self._runner.launch(windows, [attachment.cross_slot for attachment in good])
+            self._runner.launch(windows, [attachment.cross_slot for attachment in good], pause)
         return self._runner.runtime.record_event()

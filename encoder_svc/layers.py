@@ -1,6 +1,6 @@
 """What the encoders share: their interface, a transformer layer, and the cross projection."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,6 +12,13 @@ from model_runtime.config import SAMPLE_RATE, InvalidInput, ModelSpec
 from model_runtime.kernels.backends import Backend
 from model_runtime.kernels.plain import Tail
 from model_runtime.layers import LayerNorm, Linear
+
+# A pass calls it before each layer, and more urgent work may run meanwhile.
+Pause = Callable[[], None]
+
+
+def no_pause() -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,9 @@ class EncoderModel(Protocol):
     def measure(self, window: EncoderInput) -> WindowShape:
         """Raises InvalidInput unless the window has the form that this model reads."""
 
-    def forward(self, media: Tensor, sizes: Tensor | None) -> EncoderOutput:
+    def forward(
+        self, media: Tensor, sizes: Tensor | None, pause: Pause = no_pause
+    ) -> EncoderOutput:
         """Encodes uint8 [windows, bytes]. Each fills its size of them, or with None all of them."""
 
     def write(self, encoded: EncoderOutput, slots: Tensor) -> None:

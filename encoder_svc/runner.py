@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cache_daemon.kv_cache import KVCache
-from encoder_svc.layers import EncoderInput, EncoderModel, WindowShape
+from encoder_svc.layers import EncoderInput, EncoderModel, Pause, WindowShape, no_pause
 from model_runtime.devices import Capture, CudaCapture, Launch, Runtime, slow_path
 from model_runtime.kernels.selftest import SelfTestError
 
@@ -51,14 +51,16 @@ class EncoderRunner:
         """Returns how many of so many windows of one size run at once."""
         return self._batch_sizes[bisect.bisect_right(self._batch_sizes, waiting) - 1]
 
-    def launch(self, windows: Sequence[EncoderInput], slots: Sequence[int]) -> None:
+    def launch(
+        self, windows: Sequence[EncoderInput], slots: Sequence[int], pause: Pause = no_pause
+    ) -> None:
         """Fills a cross slot from each window, as one batch. It does not wait for a GPU."""
         size = max(self.measure(window).size for window in windows)
         staged = self._stage([window.media for window in windows], size, slots)
         if graph := self._graphs.get(staged.media.shape):
             _replay(*graph, staged)
         else:
-            self._run(self._to_device(staged), padded=bool(staged.sizes.min() < size))
+            self._run(self._to_device(staged), pause, padded=bool(staged.sizes.min() < size))
 
     def use_graphs(self, capture: Capture, batch_sizes: Sequence[int] = GPU_BATCH_SIZES) -> None:
         """Batches and pads from now on, and captures a graph for each shape that results."""
@@ -80,8 +82,8 @@ class EncoderRunner:
         else:
             self.mode = "cuda-graphs"
 
-    def _run(self, inputs: _Inputs, *, padded: bool = True) -> None:
-        encoded = self.model.forward(inputs.media, inputs.sizes if padded else None)
+    def _run(self, inputs: _Inputs, pause: Pause = no_pause, *, padded: bool = True) -> None:
+        encoded = self.model.forward(inputs.media, inputs.sizes if padded else None, pause)
         self.model.write(encoded, inputs.slots)
 
     def _stage(self, media: Sequence[bytes], size: int, slots: Sequence[int]) -> _Inputs:

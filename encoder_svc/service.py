@@ -14,6 +14,8 @@ from encoder_svc.runner import EncoderRunner, start_encoder_runner
 from model_runtime.checkpoint import open_checkpoint
 from model_runtime.config import ReplicaConfig
 from model_runtime.devices import Runtime, choose_runtime, compute_thread
+from model_runtime.machine import own_memory
+from model_runtime.priority import Priority, Ticket
 from model_runtime.tasks import spawn
 from slotstream_protos.internal import encoder_pb2
 from slotstream_protos.transport import RunningService
@@ -31,6 +33,7 @@ async def start(config: ReplicaConfig, host: str, token: str, cache_address: str
         runner = await loop.run_in_executor(thread, _warm_runner, config, runtime, writer.kv_cache)
         writer.leave_mark()
         batcher = Batcher(runner, writer, thread)
+        writer.on_contention = lambda priority, _: batcher.thread.yield_to(priority)
         stack.callback(spawn(batcher.run(), "the encoder", writer.break_down).cancel)
         return await serve(EncoderService(batcher), encoder_pb2, writer.broken, host, token, stack)
 
@@ -46,7 +49,8 @@ class EncoderService:
 
     async def encode(self, request: encoder_pb2.EncodeRequest) -> encoder_pb2.EncodeResponse:
         window = EncoderInput(request.media, request.full)
-        content = await self._batcher.encode(request.lease, window, request.urgent)
+        ticket = Ticket(Priority(request.ticket.priority), request.ticket.client)
+        content = await self._batcher.encode(request.lease, window, ticket)
         return encoder_pb2.EncodeResponse(content=content)
 
     async def get_stats(self, _: GetStatsRequest) -> EncoderStats:
@@ -55,6 +59,7 @@ class EncoderService:
             busy_seconds=activity.busy_seconds,
             current_seconds=activity.current_seconds,
             pid=os.getpid(),
+            memory_bytes=own_memory(),
         )
         stats.MergeFrom(self._batcher.stats)
         return stats

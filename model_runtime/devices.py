@@ -1,6 +1,7 @@
 """Where a replica computes, and in which number formats."""
 
 import functools
+import gc
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -150,6 +151,7 @@ def compute_thread(
 
 def release_memory() -> None:
     """Gives back what a stopped service has left in a process that goes on."""
+    gc.collect()
     return_freed_memory()
     torch.cuda.empty_cache()
 

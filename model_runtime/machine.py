@@ -3,11 +3,11 @@
 import contextlib
 import ctypes
 import functools
-import gc
 import logging
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -15,6 +15,7 @@ import psutil
 log = logging.getLogger(__name__)
 
 CGROUP = Path("/sys/fs/cgroup")
+_MEMORY_SECONDS = 30
 _MEMORY_FILES = (  # versions 2 and 1
     ("memory.max", "memory.current", "inactive_file"),
     ("memory/memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -50,9 +51,24 @@ def unused_in_container(root: Path) -> int:
     return sys.maxsize
 
 
+def process_memory(process: psutil.Process) -> int:
+    """Returns its PSS, in which shared pages count once across processes, or else its RSS."""
+    memory = process.memory_full_info()
+    return int(getattr(memory, "pss", memory.rss))
+
+
+def own_memory() -> int:
+    """Returns a recent `process_memory` of this process. Each measurement takes milliseconds."""
+    return _own_memory(int(time.monotonic() / _MEMORY_SECONDS))
+
+
+@functools.lru_cache(maxsize=1)
+def _own_memory(period: int) -> int:
+    return process_memory(psutil.Process())
+
+
 def return_freed_memory() -> None:
-    """Gives the system what Python's cycles and glibc's heap would keep after a burst of work."""
-    gc.collect()
+    """Gives the system what glibc's heap would keep after a burst of work."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

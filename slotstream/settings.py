@@ -31,6 +31,7 @@ from model_runtime.config import (
     ReplicaConfig,
     StartupError,
 )
+from slotstream.logs import LogFormat, LogLevel
 
 
 def _as_list(value: object) -> object:
@@ -189,6 +190,11 @@ class Settings(BaseSettings):
     )
     max_audio_seconds: _Seconds = Field(24 * 3600, description="The longest recording.")
     max_image_pixels: PositiveInt = Field(250_000_000, description="The largest image.")
+    media_memory: Annotated[ByteSize | None, BeforeValidator(_auto)] = Field(
+        None,
+        ge=64 << 20,
+        description="Memory for a gateway's media. Default: 1GiB, or an eighth of what is free.",
+    )
     max_requests: PositiveInt = Field(
         256, description="Requests that a gateway holds, running or queued. More are refused."
     )
@@ -211,6 +217,13 @@ class Settings(BaseSettings):
     hang_seconds: _Seconds = Field(20, description="A worker that is silent this long is replaced.")
     drain_timeout: float = Field(
         30, ge=0, description="Seconds that running requests get to finish at shutdown."
+    )
+
+    log_level: Annotated[LogLevel, BeforeValidator(_lower)] = Field(
+        "info", description="info has one line for each request."
+    )
+    log_format: Annotated[LogFormat, BeforeValidator(_lower)] = Field(
+        "text", description="json prints one object a line."
     )
 
     tls_cert: _File | None = Field(None, description="A PEM certificate chain, for both ports.")

@@ -37,7 +37,7 @@ async def measure(machine: Machine, data: Data) -> Findings:
     async with machine.idle("gateways"), contextlib.AsyncExitStack() as stack:
         replica = await stack.enter_async_context(instant_replica(BASE, _SECONDS))
         gateways = [
-            await stack.enter_async_context(gateway_process(checkout, BASE, replica))
+            (await stack.enter_async_context(gateway_process(checkout, BASE, replica)))[:2]
             for checkout in checkouts
         ]
         for name, streams in itertools.product(_FORMATS, _STREAMS):

@@ -11,7 +11,9 @@ from encoder_svc.layers import (
     EncoderInput,
     EncoderLayer,
     EncoderOutput,
+    Pause,
     WindowShape,
+    no_pause,
 )
 from model_runtime.config import InvalidInput, ReplicaConfig
 from model_runtime.families.blip import BlipSpec
@@ -57,7 +59,9 @@ class BlipEncoder:
             raise InvalidInput(f"an image is {size} x {size} pixels of 8-bit RGB")
         return WindowShape(len(window.media), self.spec.max_source_positions)
 
-    def forward(self, media: Tensor, sizes: Tensor | None) -> EncoderOutput:
+    def forward(
+        self, media: Tensor, sizes: Tensor | None, pause: Pause = no_pause
+    ) -> EncoderOutput:
         patch = self.spec.patch_size
         grid = self.spec.image_size // patch
         pixels = (media.view(-1, grid, patch, grid, patch, 3) / 255 - self._mean) / self._std
@@ -65,6 +69,7 @@ class BlipEncoder:
         x = self._patches(rows.to(self._runtime.dtype)).unflatten(0, (len(media), -1))
         x = torch.cat([self._class.expand(len(media), 1, -1), x], dim=1) + self._positions
         for layer in self._layers:
+            pause()
             x = layer(x)
         return EncoderOutput(x)
 

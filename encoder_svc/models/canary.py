@@ -16,9 +16,11 @@ from encoder_svc.layers import (
     CrossProjection,
     EncoderInput,
     EncoderOutput,
+    Pause,
     WindowShape,
     audio_buckets,
     count_samples,
+    no_pause,
 )
 from encoder_svc.mel import mel_filters
 from model_runtime.config import ReplicaConfig
@@ -68,7 +70,11 @@ class CanaryEncoder:
         return WindowShape(4 * samples, math.ceil(samples // HOP / SUBSAMPLING))
 
     def forward(
-        self, media: Tensor, sizes: Tensor | None, watch: Callable[[Tensor], None] | None = None
+        self,
+        media: Tensor,
+        sizes: Tensor | None,
+        pause: Pause = no_pause,
+        watch: Callable[[Tensor], None] | None = None,
     ) -> EncoderOutput:
         """`watch` sees each layer's attention, as [heads, windows, positions, positions]."""
         samples, padded = media.view(torch.float32), sizes is not None
@@ -79,6 +85,7 @@ class CanaryEncoder:
         x = self._subsampling(features.to(self._runtime.dtype), padding)
         watched, heads = self.spec.time_map_heads, []
         for i, layer in enumerate(self._layers):
+            pause()
             x, attention = layer(x, padding[:, ::SUBSAMPLING] if padded else None)
             heads += [attention[head] for its_layer, head in watched if its_layer == i]
             if watch:

@@ -18,10 +18,12 @@ from encoder_svc.layers import (
     EncoderInput,
     EncoderLayer,
     EncoderOutput,
+    Pause,
     WindowShape,
     audio_buckets,
     copy_to_slots,
     count_samples,
+    no_pause,
 )
 from encoder_svc.mel import mel_filters
 from model_runtime.config import SAMPLE_RATE, ReplicaConfig
@@ -102,10 +104,13 @@ class WhisperEncoder:
             computed = min(math.ceil(samples / SAMPLES_PER_POSITION) + _MARGIN, whole)
         return WindowShape(4 * SAMPLES_PER_POSITION * computed, whole, exact=computed == whole)
 
-    def forward(self, media: Tensor, sizes: Tensor | None) -> EncoderOutput:
+    def forward(
+        self, media: Tensor, sizes: Tensor | None, pause: Pause = no_pause
+    ) -> EncoderOutput:
         x = self._embed(self._log_mel(media.view(torch.float32)))
         rest = len(self._positions) - x.shape[1]
         for i, layer in enumerate(self._layers):
+            pause()
             x = layer(x, Tail(self._tails[i], rest) if rest else None)
         return EncoderOutput(x)
 

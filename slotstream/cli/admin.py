@@ -200,7 +200,7 @@ def stats(
     for g in counters.gateways:
         up, audio = _seconds(g.uptime_seconds), _seconds(g.audio_seconds)
         ends = ", ".join(f"{n} {status}" for status, n in sorted(g.ended_requests.items()))
-        load = g.running_requests, g.refused_requests
+        load = g.running_requests + g.arriving_requests, g.refused_requests
         rows.append([g.gateway, up, *load, audio, g.fallbacks, ends])
     print_table(["Gateway", ">Up", ">Running", ">Refused", ">Audio", ">Fallbacks", "Ended"], rows)
     for replica in counters.replicas:

@@ -42,11 +42,13 @@ def caption(
     tls: flags.Tls = False,
     tls_ca: flags.TlsCa = None,
     wait: flags.Wait = None,
+    priority: flags.Priority = None,
 ) -> None:
     """Caption images."""
     target = Target("vision", server, model, device, precision, api_key, tls_ca or tls, wait)
     options = CaptionOptions(
         model=target.served_name,
+        priority=priority.value if priority else None,
         prompt=prompt,
         num_beams=num_beams,
         max_new_tokens=max_new_tokens,

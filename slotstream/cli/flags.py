@@ -12,6 +12,16 @@ class OutputFormat(StrEnum):
     JSON = "json"
 
 
+class PriorityChoice(StrEnum):
+    LOW = "low"
+    NORMAL = "normal"
+    HIGH = "high"
+
+
+Priority = Annotated[
+    PriorityChoice | None,
+    Option(help="On a busy server. [default: high if live, low for over 30 s, else normal]"),
+]
 Server = Annotated[
     str,
     Option(envvar="SLOTSTREAM_SERVER", metavar="HOST:PORT", help="The server's gRPC address."),

@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 
 from model_runtime.config import StartupError
 from slotstream.cli.terminal import FAILED, print_table, say
+from slotstream.logs import JsonFormatter, log_to_stderr
 from slotstream.settings import Settings, load_settings
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,9 @@ _METAVARS = {
     "kernels": "auto|amx|avx512_vnni|avx_vnni|avx2|neon|torch",
     "executor": "ray|process|thread",
     "max_upload_bytes": "SIZE",
+    "media_memory": "SIZE",
+    "log_level": "debug|info|warning|error",
+    "log_format": "text|json",
     "tls_cert": "FILE",
     "tls_key": "FILE",
 }
@@ -93,10 +97,8 @@ def serve(
     Each option is also a variable and a key of the config file: --http-port is
     SLOTSTREAM_HTTP_PORT and http_port. A flag beats a variable, which beats the file.
     """
-    from slotstream.launcher.workers import log_to_stderr
-
     settings = load_settings(config, **{name: flags[name] for name in flags if flags[name] != []})
-    log_to_stderr()
+    log_to_stderr(settings.log_level, settings.log_format)
     if os.environ.get("SLOTSTREAM_API_KEY") and not settings.api_keys:
         logger.warning(
             "This server asks for no API key: SLOTSTREAM_API_KEY is for clients. "
@@ -108,7 +110,7 @@ def serve(
         raise StartupError("--detach needs a running Ray cluster: add --ray-address auto")
     else:
         with _detached(settings.ray_address) as detached:
-            _announce(*detached.start(settings))
+            _announce(settings, *detached.start(settings))
 
 
 def status(ray_address: RayAddress = "auto") -> None:
@@ -150,7 +152,7 @@ def _serve_until_signalled(settings: Settings) -> None:
 
     with running_service(settings) as service:
         _on_signal(drain)
-        _announce(service.address, service.http_address)
+        _announce(settings, service.address, service.http_address)
         service.wait()
 
 
@@ -159,7 +161,15 @@ def _on_signal(handler: Callable[[int, Any], None]) -> None:
         signal.signal(number, handler)
 
 
-def _announce(address: str, http_address: str) -> None:
+def _announce(settings: Settings, address: str, http_address: str) -> None:
+    """Tells whoever waits for the server, at any log level."""
+    message = f"Slotstream is ready: gRPC on {address}, HTTP on {http_address}"
+    if settings.log_format == "json":
+        fields = {"fields": {"address": address, "http_address": http_address}}
+        record = logger.makeRecord(
+            logger.name, logging.INFO, "", 0, message, (), None, extra=fields
+        )
+        message = JsonFormatter().format(record)
     # One write, so that another thread's log line cannot split it.
-    sys.stderr.write(f"Slotstream is ready: gRPC on {address}, HTTP on {http_address}\n")
+    sys.stderr.write(f"{message}\n")
     sys.stderr.flush()

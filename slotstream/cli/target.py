@@ -65,7 +65,8 @@ class Target:
 
     def _start_engine(self, kind: type[Engine | AsyncEngine]) -> Engine | AsyncEngine:
         """Returns a warm engine, with the process-wide settings that the library may not make."""
-        from slotstream.launcher.workers import log_to_stderr, use_process_environment
+        from slotstream.launcher.workers import use_process_environment
+        from slotstream.logs import log_to_stderr
 
         use_process_environment()
         log_to_stderr(times=False)  # The log is progress, with no line for a request.

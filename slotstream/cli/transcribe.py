@@ -94,12 +94,14 @@ def transcribe(
     tls: flags.Tls = False,
     tls_ca: flags.TlsCa = None,
     wait: flags.Wait = None,
+    priority: flags.Priority = None,
 ) -> None:
     """Transcribe recordings, or live audio."""
     target = Target("speech", server, model, device, precision, api_key, tls_ca or tls, wait)
     formatter = TranscriptFormatter(format, max_line_width)
     options = TranscribeOptions(
         model=target.served_name,
+        priority=priority.value if priority else None,
         language=language,
         language_candidates=language_candidates,
         task="translate" if translate else None,

@@ -33,6 +33,7 @@ class DecodingOptions(TypedDict, total=False):
 class _RequestOptions(DecodingOptions, total=False):
     model: str | None
     request_id: str | None
+    priority: Literal["low", "normal", "high"] | None
     # Seconds for the whole call, in place of the client's.
     timeout: float | None
 
@@ -131,6 +132,8 @@ def _nested(fields: dict[str, Any]) -> dict[str, Any]:
         # Protobuf would take a lone string for a list of letters.
         if isinstance(fields[name], str):
             fields[name] = [fields[name]]
+    if "priority" in fields:
+        fields["priority"] = _enum(decoding_pb2.Priority, "priority", fields["priority"])
     decoding = {name: fields.pop(name) for name in fields.keys() & DecodingOptions.__annotations__}
     return {**fields, "decoding": decoding_pb2.Decoding(**decoding)}
 

@@ -85,6 +85,7 @@ class CacheStats:
     evictions: int
     stale_writes: int
     pid: int
+    memory_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class EncoderStats:
     pid: int
     mode: str = ""
     warnings: list[str] = field(default_factory=list)
+    memory_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,7 @@ class DecoderStats:
     warnings: list[str]
     pid: int
     kernels: str = ""
+    memory_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,9 @@ class GatewayStats:
     audio_seconds: float
     fallbacks: int
     retries: int
+    arriving_requests: int = 0
+    rejected_requests: dict[str, int] = field(default_factory=dict)
+    media_bytes: int = 0
 
 
 @dataclass(frozen=True)

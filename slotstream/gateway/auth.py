@@ -1,12 +1,15 @@
 """Decides who may call what."""
 
 import hashlib
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
 
 import grpc
 
 from slotstream.errors import SlotstreamError
 from slotstream.settings import Settings
+
+_TRACE_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,17 @@ class Caller:
     identity: bytes = field(default=b"", repr=False)
     # When the caller stops waiting, on the clock of `time.monotonic`.
     deadline: float | None = None
+    address: str = ""  # without its port
+    trace: str = ""  # its X-Request-Id, for the log
+    arrived_at: float = field(default_factory=time.monotonic, compare=False)
+
+    @property
+    def client(self) -> str:
+        """Names whom the server is fair to: a key or, without one, an address."""
+        return self.identity[:8].hex() or self.address
+
+    def reached_from(self, address: str, trace: str) -> "Caller":
+        return replace(self, address=address, trace=trace[:_TRACE_CHARACTERS])
 
 
 class Keys:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
@@ -11,7 +12,8 @@ from tokenizers import Tokenizer
 
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway import vision
-from slotstream.gateway.admin.metrics import Metrics
+from slotstream.gateway.admin.memory import memory_by_process
+from slotstream.gateway.admin.metrics import Metrics, memory_text
 from slotstream.gateway.admin.service import Admin, OwnRequests
 from slotstream.gateway.auth import Caller, Keys
 from slotstream.gateway.cluster.directory import Directory, GatewayRecord, ModelDemand
@@ -20,10 +22,12 @@ from slotstream.gateway.cluster.peers import Peers
 from slotstream.gateway.families import ADAPTERS
 from slotstream.gateway.models import ModelRegistry, ServedModel
 from slotstream.gateway.replicas.router import Router
-from slotstream.gateway.requests import uploads
+from slotstream.gateway.requests import journal, uploads
 from slotstream.gateway.requests.admission import Admission, already_running, read_request_id
+from slotstream.gateway.requests.budget import MediaBudgets
 from slotstream.gateway.requests.request import Kind, Request
-from slotstream.gateway.requests.tasks import MemoryBudget
+from slotstream.gateway.requests.results import status_of
+from slotstream.gateway.requests.run import RequestFailed
 from slotstream.gateway.requests.uploads import MAX_OPTIONS_BYTES
 from slotstream.gateway.speech import recorder
 from slotstream.gateway.speech.adapter import SpeechAdapter
@@ -62,24 +66,25 @@ class Gateway:
         self.name = name
         self._registry = registry
         self._keys = Keys(settings)
-        self._memory = MemoryBudget()
+        self.budgets = MediaBudgets(settings.media_memory)
         self._router = Router(registry, token)
         self._folder = folder  # of the gateways that share its ports
         self._peers = Peers(token, folder)
         self._metrics = Metrics([model.name for model in registry], self._replica_stats)
-        self._admission = Admission(settings.max_requests, settings.max_sockets, self._metrics)
+        self._admission = Admission(settings, self._metrics)
+        self._metrics.media_bytes.set_function(lambda: self.budgets.memory.used)
         self.own_requests = OwnRequests(name, self._admission, self._router, self._metrics)
         self.admin = Admin(self.own_requests, self._peers, self._router, registry, self._describe)
 
     def authenticate(self, key: str | None, admin: bool = False) -> Caller:
         return self._keys.authenticate(key, admin)
 
-    def reserve(self, kind: Kind) -> contextlib.AbstractAsyncContextManager[None]:
+    def reserve(self, kind: Kind, caller: Caller) -> contextlib.AbstractAsyncContextManager[None]:
         """Holds a place in the queue, or refuses, while a front end reads a request's options.
 
         Ask for the request's first event right after it, before anyone else can take the place.
         """
-        return self._admission.reserve(kind)
+        return self._admission.reserve(kind, caller)
 
     def open_socket(self) -> contextlib.AbstractContextManager[None]:
         """Counts a connection that may stay open between requests, or refuses it."""
@@ -141,11 +146,24 @@ class Gateway:
         """Whether this model would take a request now."""
         return self._takes_requests(self._registry.find(name))
 
-    def metrics_text(self) -> str:
+    def note_failure(self, call: str, caller: Caller, error: Exception) -> SlotstreamError:
+        """Returns a failed call's status. Unless it became a request, it is logged and counted."""
+        status = status_of(error, call)
+        if not isinstance(error, RequestFailed):
+            self._metrics.rejected.labels(status.code.name).inc()
+            journal.log_rejection(call, caller, status)
+        return status
+
+    async def metrics_text(self) -> str:
+        # Gateways that share their ports are children of the launcher, and any other is part of it.
+        root = os.getppid() if self._folder else os.getpid()
+        memory = memory_text(
+            await asyncio.to_thread(memory_by_process, self._replica_stats(), root)
+        )
         if self._folder is None:
-            return self._metrics.text()
+            return self._metrics.text() + memory
         self._folder.share_metrics(self.name, self._metrics.own_text())
-        return self._metrics.merged_text(self._folder.metrics())
+        return self._metrics.merged_text(self._folder.metrics()) + memory
 
     async def exchange(self, directory: Directory, peer_address: str) -> None:
         """Tells the directory about this gateway, and learns about the rest of the cluster."""
@@ -175,7 +193,7 @@ class Gateway:
         reads = "vision" if kind == "caption" else "speech"
         model = _warm(self._registry.find(options.model, reads))
         request_id = read_request_id(options.request_id)
-        shared = self.settings, self._memory, self._router, self._metrics
+        shared = self.settings, options.priority, self.budgets, self._router, self._metrics
         request = Request(request_id, kind, model, caller, *shared)
 
         def check() -> _Events:
@@ -194,7 +212,6 @@ class Gateway:
             if not claimed:
                 raise already_running(request.id)
             yield Event(started=Started(request_id=request.id, model=request.model.name))
-            await request.wait_for_model()
             async for event in work:
                 yield event
 
@@ -240,8 +257,9 @@ async def _on_upload_or_recording(
 async def _on_upload(
     pipeline: _Pipeline, chunks: _Chunks, size: int | None, request: Request, adapter: object
 ) -> _Events:
-    async with uploads.spool(chunks, size, request.settings) as file:
+    async with uploads.spool(chunks, size, request.settings, request.budgets.memory) as file:
         request.uploaded_at = time.monotonic()
+        request.stages["upload"] = request.uploaded_at - request.caller.arrived_at
         async with contextlib.aclosing(pipeline(request, adapter, file)) as events:
             async for event in events:
                 yield event

@@ -1,5 +1,6 @@
 """Opens the public ports, with or without TLS."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -8,7 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import grpc
+import h11
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from model_runtime.config import StartupError
 from slotstream.gateway.requests.uploads import (
@@ -17,6 +20,8 @@ from slotstream.gateway.requests.uploads import (
     MAX_OPTIONS_BYTES,
 )
 from slotstream.settings import Settings
+
+_HEAD_SECONDS = 20
 
 GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + 2 * MAX_OPTIONS_BYTES),
@@ -122,11 +127,40 @@ def add_grpc_port(server: grpc.aio.Server, settings: Settings, *, shared: bool) 
     return address
 
 
+def _timed_protocol(seconds: float) -> type[asyncio.Protocol]:
+    class TimedProtocol(H11Protocol):
+        """Closes a connection whose request's head takes too long, which uvicorn waits for."""
+
+        _timer: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._time_head(True)
+
+        def data_received(self, data: bytes) -> None:
+            super().data_received(data)
+            self._time_head(self.conn.their_state is h11.IDLE and bool(self.conn.trailing_data[0]))
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._time_head(False)
+            super().connection_lost(exc)
+
+        def _time_head(self, incomplete: bool) -> None:
+            if incomplete:
+                self._timer = self._timer or self.loop.call_later(seconds, self.transport.close)
+            elif self._timer:
+                self._timer.cancel()
+                self._timer = None
+
+    return TimedProtocol
+
+
 class HttpServer(uvicorn.Server):
     def __init__(self, app: Any, settings: Settings) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
+                http=_timed_protocol(min(_HEAD_SECONDS, settings.upload_timeout)),
                 ssl_certfile=settings.tls_cert,
                 ssl_keyfile=settings.tls_key,
                 lifespan="off",

@@ -6,19 +6,21 @@ import dataclasses
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
+from model_runtime.priority import Ticket
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.admin.service import Admin, OwnRequests
 from slotstream.gateway.auth import Caller, bearer_key
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.requests import uploads
 from slotstream.gateway.requests.request import Kind
-from slotstream.gateway.requests.results import collect_caption, collect_transcript, status_of
+from slotstream.gateway.requests.results import collect_caption, collect_transcript
 from slotstream_protos.v1 import admin_pb2, admin_pb2_grpc, models_pb2, speech_pb2, vision_pb2
 from slotstream_protos.v1.events_pb2 import Event
 
@@ -29,20 +31,28 @@ SERVICES = [
 ]
 
 _Context = grpc.aio.ServicerContext[bytes, Message]
+_ROOM_SECONDS = 2.0
 
 
 class _ServerCall:
-    """One call of a public method, whose key has been checked."""
+    """One call of a public method."""
 
     def __init__(self, gateway: Gateway, method: MethodDescriptor, context: _Context) -> None:
         self.gateway = gateway
         self._message_class = GetMessageClass(method.input_type)
         self._context = context
         self._kind: Kind = "caption" if method.containing_service.name == "Vision" else "transcribe"
-        admin = method.containing_service.name == "Admin"
-        self.caller: Caller = gateway.authenticate(_key(context.invocation_metadata()), admin)
-        if (seconds := context.time_remaining()) is not None:
-            self.caller = dataclasses.replace(self.caller, deadline=time.monotonic() + seconds)
+        self._admin = method.containing_service.name == "Admin"
+        self._metadata = context.invocation_metadata()
+        seconds = context.time_remaining()
+        address = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+        trace = str(dict(self._metadata or ()).get("x-request-id", ""))
+        deadline = None if seconds is None else time.monotonic() + seconds
+        self.caller = Caller(deadline=deadline).reached_from(address, trace)
+
+    def authenticate(self) -> None:
+        identity = self.gateway.authenticate(_key(self._metadata), self._admin).identity
+        self.caller = dataclasses.replace(self.caller, identity=identity)
 
     async def first(self) -> Any:
         timeout = self.gateway.settings.upload_timeout
@@ -55,12 +65,9 @@ class _ServerCall:
             raise invalid("the call carried no message")
         return message
 
-    async def first_if_room(self) -> Any:
-        async with self.gateway.reserve(self._kind):
-            return await self.first()
-
     async def config(self) -> Any:
-        message = await self.first_if_room()
+        async with self.gateway.reserve(self._kind, self.caller):
+            message = await self.first()
         if not message.HasField("config"):
             raise invalid("the first message must be a config")
         return message.config
@@ -77,7 +84,15 @@ class _ServerCall:
 
     async def whole(self, field: str) -> tuple[Any, AsyncIterator[bytes], int]:
         """The options, media and size of a one-message call, which is not kept while it queues."""
-        message = await self.first_if_room()
+        memory, ticket = self.gateway.budgets.memory, Ticket(client=self.caller.client)
+        async with self.gateway.reserve(self._kind, self.caller):
+            with contextlib.ExitStack() as held:
+                # Its size is known only once all of it is here. A slow sender is not waited for.
+                await memory.take(min(uploads.MAX_MESSAGE_BYTES, memory.total // 8), ticket, held)
+                held.callback(
+                    asyncio.get_running_loop().call_later(_ROOM_SECONDS, held.close).cancel
+                )
+                message = await self.first()
         options = type(message.options)()
         options.CopyFrom(message.options)
         media = getattr(message, field)
@@ -186,10 +201,12 @@ def _handler(gateway: Gateway, method: MethodDescriptor) -> "grpc.RpcMethodHandl
     serve = _METHODS[method.name]
 
     async def handle(_: object, context: _Context) -> Message | None:
+        call = _ServerCall(gateway, method, context)
         try:
-            return await serve(_ServerCall(gateway, method, context))
+            call.authenticate()
+            return await serve(call)
         except Exception as error:
-            status = status_of(error, method.name)
+            status = gateway.note_failure(method.name, call.caller, error)
             await context.abort(status.code, status.message)
 
     make: Callable[..., grpc.RpcMethodHandler[Any, Any]] = grpc.stream_unary_rpc_method_handler

@@ -8,6 +8,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from model_runtime.machine import return_freed_memory
 from model_runtime.tasks import spawn
 from slotstream.gateway import ports, rpc
 from slotstream.gateway.cluster.directory import Directory, open_directory
@@ -27,6 +28,7 @@ _HEALTH_INTERVAL = 0.1
 # For the last events of ended requests to reach their clients.
 _DELIVERY_SECONDS = 2.0
 _JOIN_SECONDS = 10.0
+_WORTH_RETURNING = 40 << 20  # bytes
 
 
 async def start_gateway(
@@ -157,7 +159,14 @@ class RunningGateway:
                 await self.gateway.exchange(self.directory, self._peer_address)
             except Exception:  # Were this loop to end, no replica would ever be replaced.
                 log.exception("the directory could not be read")
+            await self._return_memory_when_idle()
             await asyncio.sleep(_EXCHANGE_INTERVAL if self._ready.is_set() else _HEALTH_INTERVAL)
+
+    async def _return_memory_when_idle(self) -> None:
+        memory = self.gateway.budgets.memory
+        if memory.used < memory.peak // 8 and memory.peak > _WORTH_RETURNING:
+            memory.peak = memory.used
+            await asyncio.to_thread(return_freed_memory)
 
     def _break(self, cause: str) -> None:
         if not self.broken.done():

@@ -13,8 +13,9 @@ from slotstream.errors import invalid
 from slotstream.gateway.media.image import ImageReader
 from slotstream.gateway.models import ServedModel
 from slotstream.gateway.replicas.lease import ReplicaLease
+from slotstream.gateway.requests.budget import MediaCalls
 from slotstream.gateway.requests.request import Request
-from slotstream.gateway.requests.tasks import MediaCalls, StreamingTask, cancel
+from slotstream.gateway.requests.tasks import StreamingTask, cancel
 from slotstream.gateway.text.sampling_params import read_sampling_params
 from slotstream_protos.internal.decoder_pb2 import DecodeResponse, Finish, Phrase, SamplingParams
 from slotstream_protos.v1 import events_pb2
@@ -120,11 +121,13 @@ async def caption(
 ) -> AsyncGenerator[Event, None]:
     """Every event after Started. A prompt's window is its place among the prompts."""
     spec, limit = adapter.spec, request.settings.max_image_pixels
-    with MediaCalls() as calls:
-        reader = await calls.run(ImageReader, file, spec.image_size, spec.resample, limit)
-        await request.memory.take(reader.memory_bytes, until=calls)
-        pixels = await calls.run(reader.read)
-    captions = _Captions(request, adapter, pixels.tobytes())
+    with MediaCalls(request.budgets.threads) as calls:
+        arguments = file, spec.image_size, spec.resample, limit
+        reader = await request.read_media(calls, ImageReader, *arguments)
+        await request.take_memory(reader.memory_bytes, until=calls)
+        pixels = await request.read_media(calls, reader.read)
+    await request.wait_for_model()  # Its size says how many prompts run at once.
+    captions = _Captions(request, adapter, pixels.data)
     # The limits on prompts and tokens bound what waits for a slow reader.
     writer = StreamingTask[Event](lambda send: request.retrying(lambda: captions.attempt(send)))
     try:
@@ -139,7 +142,7 @@ async def caption(
 
 
 class _Captions:
-    def __init__(self, request: Request, adapter: VisionAdapter, pixels: bytes) -> None:
+    def __init__(self, request: Request, adapter: VisionAdapter, pixels: memoryview) -> None:
         self._request = request
         self._pixels = pixels
         self._adapter = adapter

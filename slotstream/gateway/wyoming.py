@@ -83,6 +83,7 @@ class _WyomingConnection:
         self._settings = gateway.settings
         self._reader = reader
         self._writer = writer
+        self._caller = Caller(address=(writer.get_extra_info("peername") or [""])[0])
 
     async def run(self) -> None:
         """An error closes the connection: Home Assistant would skip it, and wait for ever."""
@@ -117,11 +118,11 @@ class _WyomingConnection:
         options = {"model": asked.name, "language": asked.language}
         # The client ends the turn, and reads nothing until then.
         mode = {"manual_turns": True, "interim_results": False}
-        async with self._gateway.reserve("live"):
+        async with self._gateway.reserve("live", self._caller):
             hotwords = await self._fitting_hotwords(asked)
             config = live_config(rate, "pcm_s16le", {**options, **mode, "hotwords": hotwords})
         chunks = self._samples(first, rate)
-        events = self._gateway.transcribe_live(Caller(), config.options, config.live, chunks)
+        events = self._gateway.transcribe_live(self._caller, config.options, config.live, chunks)
         transcript = await collect_transcript(events)
         return Transcript(transcript.text, language=transcript.language or None)
 

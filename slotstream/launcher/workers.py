@@ -1,32 +1,12 @@
-"""What an executor runs: a worker, which hosts one service. Also where our log goes."""
+"""What an executor runs: a worker, which hosts one service."""
 
 import asyncio
 import importlib
-import logging
 import os
 from typing import Any, ClassVar
 
 from model_runtime.config import PROCESS_ENVIRONMENT, ReplicaConfig
 from slotstream_protos.transport import RunningService
-
-_PACKAGES = ("slotstream", "cache_daemon", "encoder_svc", "decoder_svc", "model_runtime")
-
-
-def log_to(handler: logging.Handler) -> None:
-    """Sends `handler` our own lines from INFO up, and the libraries' warnings."""
-    logging.getLogger().addHandler(handler)
-    for package in _PACKAGES:
-        logging.getLogger(package).setLevel(logging.INFO)
-
-
-def log_to_stderr(*, times: bool = True) -> None:
-    """Logs to standard error, unless the program has already chosen where its log goes."""
-    if logging.getLogger().handlers:
-        return
-    handler = logging.StreamHandler()
-    layout = "%(asctime)s %(levelname)-7s %(message)s" if times else "%(message)s"
-    handler.setFormatter(logging.Formatter(layout, "%Y-%m-%d %H:%M:%S"))
-    log_to(handler)
 
 
 def use_process_environment() -> None:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent import futures
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import grpc
@@ -86,8 +87,11 @@ class LocalCall:
         self._running.cancel()
 
     async def run(self, gateway: Gateway) -> None:
+        self._caller = replace(
+            self._caller, arrived_at=time.monotonic()
+        )  # The models are warm now.
         captions = self._method == "StreamingCaption"
-        async with gateway.reserve("caption" if captions else "transcribe"):
+        async with gateway.reserve("caption" if captions else "transcribe", self._caller):
             config = (await self._next_message()).config
         caller, chunks = self._caller, self._inputs()
         if captions:

@@ -36,6 +36,7 @@ class EngineSettings(TypedDict, total=False):
     max_upload_bytes: int | str | None
     max_audio_seconds: float | None
     max_image_pixels: int | None
+    media_memory: int | str | None
     max_requests: int | None
     request_timeout: float | None
     upload_timeout: float | None

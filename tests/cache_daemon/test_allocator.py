@@ -3,9 +3,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from cache_daemon.allocator import MAX_OVERTAKES, SlotAllocator
+from cache_daemon.allocator import SlotAllocator
+from model_runtime.priority import MAX_OVERTAKES, Priority, Ticket
 
-CROSS, SELVES = 3, 6
+CROSS, SELVES = 4, 6
 WRITERS = st.sampled_from(["encoder", "decoder"])
 
 
@@ -21,15 +22,12 @@ class Leases(RuleBasedStateMachine):
         self.attached = []  # (lease, writer)
         self.cross_holds = {}
         self.self_holds = {}
-        self.passed = {}  # how many later leases were granted before each
 
     def grant(self):
         for lease in self.allocator.grant():
             if lease.cross.content:
                 assert self.cross_holds[lease.cross.index] == self.media[lease]
             self.self_holds[lease.self_slots[0]] = lease
-            for other in self.allocator.waiting:
-                self.passed[other] += other.generation < lease.generation
 
     def owners(self):
         writing = {lease for lease, _ in self.attached}
@@ -39,12 +37,12 @@ class Leases(RuleBasedStateMachine):
         beams=st.integers(1, SELVES),
         media=st.integers(0, 3),
         reuse=st.booleans(),
-        urgent=st.booleans(),
+        ticket=st.builds(Ticket, st.sampled_from(Priority), st.sampled_from("ab")),
     )
-    def lease(self, beams, media, reuse, urgent):
-        lease = self.allocator.request("r", beams, bytes([media]) if reuse else b"", urgent)
+    def lease(self, beams, media, reuse, ticket):
+        lease = self.allocator.request("r", beams, bytes([media]) if reuse else b"", ticket)
         self.all.append(lease)
-        self.media[lease], self.passed[lease] = media, 0
+        self.media[lease] = media
         self.grant()
 
     @precondition(lambda self: self.all)
@@ -108,8 +106,13 @@ class Leases(RuleBasedStateMachine):
                 assert {self.media[lease] for lease in users} == {self.cross_holds[cross.index]}
 
     @invariant()
-    def none_starves(self):
-        assert all(count <= MAX_OVERTAKES for count in self.passed.values())
+    def none_waits_for_an_empty_pool(self):
+        assert self.allocator.granted or not self.allocator.waiting
+
+    @invariant()
+    def low_priority_leaves_a_slot_of_each_kind(self):
+        low = [lease.sequences for lease in self.owners() if lease.priority is Priority.LOW]
+        assert len(low) < 2 or (len(low) < CROSS and sum(low) < SELVES)
 
     def teardown(self):
         for writer in ("encoder", "decoder"):
@@ -135,7 +138,7 @@ def test_urgent_leases_go_first_but_not_for_ever():
     allocator.request("batch", 1)
     order = []
     for _ in range(MAX_OVERTAKES + 2):
-        allocator.request("live", 1, urgent=True)
+        allocator.request("live", 1, ticket=Ticket(Priority.HIGH))
         allocator.release(holder)
         (holder,) = allocator.grant()
         order.append(holder.request_id)

@@ -9,6 +9,7 @@ from benchmarks import random_models
 from benchmarks.rig import Rig
 from encoder_svc.batcher import Batcher
 from encoder_svc.layers import EncoderInput
+from model_runtime.priority import Priority, Ticket
 from slotstream_protos.internal.cache_pb2 import LeaseId
 from tests.cuda_check.test_replay import trace_once
 
@@ -75,12 +76,14 @@ async def test_a_batch_is_the_oldest_window_and_others_of_its_bucket(canary):
     batcher = Batcher(use_graphs(canary, lambda launch: launch, buckets=2), None, None)
     calls = [
         asyncio.create_task(
-            batcher.encode(LeaseId(generation=i), window(canary, i, seconds), False)
+            batcher.encode(LeaseId(generation=i), window(canary, i, seconds), Ticket())
         )
         for i, seconds in enumerate((1, 7, 2, 3, 9))
     ]
     await asyncio.sleep(0)
-    batches = [[waiting.lease.generation for waiting in batcher._take()] for _ in range(4)]
+    batches = [
+        [waiting.lease.generation for waiting in batcher._take(set(Priority))] for _ in range(4)
+    ]
     assert batches == [[0, 2], [1, 4], [3], []]
     for call in calls:
         call.cancel()

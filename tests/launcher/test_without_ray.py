@@ -13,6 +13,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.usage import memory_bytes
 from slotstream import Client, Done, SlotstreamError
 from tests.support.processes import (
     SPEECH,
@@ -113,6 +114,15 @@ def test_each_service_and_gateway_is_a_process(served):
     assert pids == [replica.cache.pid, replica.encoder.pid, replica.decoder.pid]
     assert {worker(name).ppid() for name in GATEWAYS} == {served.process.pid}
     assert "2 cross slots" in served.log()  # A child's line.
+
+
+def test_the_metrics_account_for_the_memory_of_every_process(served):
+    families = text_string_to_metric_families(httpx.get(f"http://{served.http}/metrics").text)
+    [samples] = (family.samples for family in families if family.name == "slotstream_memory_bytes")
+    named = {sample.labels["process"] for sample in samples}
+    assert named == {"launcher", "gateway", "cache daemon", "encoder", "decoder", "other"}
+    whole = memory_bytes(served.process.pid)
+    assert sum(sample.value for sample in samples) == pytest.approx(whole, rel=0.05)
 
 
 def test_both_gateways_transcribe_and_either_reports_both(served):

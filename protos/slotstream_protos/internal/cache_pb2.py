@@ -25,37 +25,41 @@ _sym_db = _symbol_database.Default()
 from slotstream_protos.v1 import admin_pb2 as slotstream__protos_dot_v1_dot_admin__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&slotstream_protos/internal/cache.proto\x12\x13slotstream.internal\x1a slotstream_protos/v1/admin.proto\"X\n\x0cLeaseRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tsequences\x18\x02 \x01(\x05\x12\x11\n\tmedia_key\x18\x03 \x01(\x0c\x12\x0e\n\x06urgent\x18\x04 \x01(\x08\",\n\x07LeaseId\x12\r\n\x05\x65poch\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x04\"e\n\x07Granted\x12+\n\x05lease\x18\x01 \x01(\x0b\x32\x1c.slotstream.internal.LeaseId\x12-\n\x07\x63ontent\x18\x02 \x01(\x0e\x32\x1c.slotstream.internal.Content\"z\n\x0c\x45victRequest\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12&\n\x19\x63\x61\x63hed_older_than_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x42\x1c\n\x1a_cached_older_than_seconds\"\xc8\x01\n\rWriterMessage\x12+\n\x05hello\x18\x01 \x01(\x0b\x32\x1a.slotstream.internal.HelloH\x00\x12.\n\x06\x61ttach\x18\x02 \x01(\x0b\x32\x1c.slotstream.internal.LeaseIdH\x00\x12-\n\x06\x64\x65tach\x18\x03 \x01(\x0b\x32\x1b.slotstream.internal.DetachH\x00\x12\x10\n\x06marked\x18\x04 \x01(\x08H\x00\x12\x0e\n\x04sync\x18\x05 \x01(\x08H\x00\x42\t\n\x07message\"7\n\x05Hello\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x13\n\x0b\x64\x65vice_uuid\x18\x03 \x01(\t\"[\n\x06\x44\x65tach\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12-\n\x07\x63ontent\x18\x02 \x01(\x0e\x32\x1c.slotstream.internal.Content\x12\x0e\n\x06length\x18\x03 \x01(\x05\"\xfa\x01\n\rDaemonMessage\x12/\n\x07welcome\x18\x01 \x01(\x0b\x32\x1c.slotstream.internal.WelcomeH\x00\x12\x31\n\x08\x61ttached\x18\x02 \x01(\x0b\x32\x1d.slotstream.internal.AttachedH\x00\x12/\n\x07refused\x18\x03 \x01(\x0b\x32\x1c.slotstream.internal.RefusedH\x00\x12\x11\n\x07revoked\x18\x04 \x01(\x04H\x00\x12\x10\n\x06marked\x18\x05 \x01(\tH\x00\x12\x12\n\x08\x65ncoding\x18\x06 \x01(\x08H\x00\x12\x10\n\x06synced\x18\x07 \x01(\x08H\x00\x42\t\n\x07message\"&\n\x07Welcome\x12\x0c\n\x04pool\x18\x01 \x01(\x0c\x12\r\n\x05\x65poch\x18\x02 \x01(\t\"\x87\x01\n\x08\x41ttached\x12\x12\n\ncross_slot\x18\x01 \x01(\x05\x12\x12\n\nself_slots\x18\x02 \x03(\x05\x12-\n\x07\x63ontent\x18\x03 \x01(\x0e\x32\x1c.slotstream.internal.Content\x12\x0e\n\x06urgent\x18\x04 \x01(\x08\x12\x14\n\x0c\x63ross_length\x18\x05 \x01(\x05\"\x19\n\x07Refused\x12\x0e\n\x06reason\x18\x01 \x01(\t*0\n\x07\x43ontent\x12\t\n\x05\x45MPTY\x10\x00\x12\t\n\x05\x45XACT\x10\x01\x12\x0f\n\x0b\x41PPROXIMATE\x10\x02\x32\x8e\x03\n\x05\x43\x61\x63he\x12J\n\x05Lease\x12!.slotstream.internal.LeaseRequest\x1a\x1c.slotstream.internal.Granted0\x01\x12S\n\x05Write\x12\".slotstream.internal.WriterMessage\x1a\".slotstream.internal.DaemonMessage(\x01\x30\x01\x12N\n\tListSlots\x12\x1f.slotstream.v1.ListSlotsRequest\x1a .slotstream.v1.ListSlotsResponse\x12M\n\x05\x45vict\x12!.slotstream.internal.EvictRequest\x1a!.slotstream.v1.EvictSlotsResponse\x12\x45\n\x08GetStats\x12\x1e.slotstream.v1.GetStatsRequest\x1a\x19.slotstream.v1.CacheStatsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&slotstream_protos/internal/cache.proto\x12\x13slotstream.internal\x1a slotstream_protos/v1/admin.proto\"u\n\x0cLeaseRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tsequences\x18\x02 \x01(\x05\x12\x11\n\tmedia_key\x18\x03 \x01(\x0c\x12+\n\x06ticket\x18\x04 \x01(\x0b\x32\x1b.slotstream.internal.Ticket\"*\n\x06Ticket\x12\x10\n\x08priority\x18\x01 \x01(\x05\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\",\n\x07LeaseId\x12\r\n\x05\x65poch\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x04\"e\n\x07Granted\x12+\n\x05lease\x18\x01 \x01(\x0b\x32\x1c.slotstream.internal.LeaseId\x12-\n\x07\x63ontent\x18\x02 \x01(\x0e\x32\x1c.slotstream.internal.Content\"z\n\x0c\x45victRequest\x12\x13\n\x0brequest_ids\x18\x01 \x03(\t\x12&\n\x19\x63\x61\x63hed_older_than_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x42\x1c\n\x1a_cached_older_than_seconds\"\xc8\x01\n\rWriterMessage\x12+\n\x05hello\x18\x01 \x01(\x0b\x32\x1a.slotstream.internal.HelloH\x00\x12.\n\x06\x61ttach\x18\x02 \x01(\x0b\x32\x1c.slotstream.internal.LeaseIdH\x00\x12-\n\x06\x64\x65tach\x18\x03 \x01(\x0b\x32\x1b.slotstream.internal.DetachH\x00\x12\x10\n\x06marked\x18\x04 \x01(\x08H\x00\x12\x0e\n\x04sync\x18\x05 \x01(\x08H\x00\x42\t\n\x07message\"7\n\x05Hello\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x13\n\x0b\x64\x65vice_uuid\x18\x03 \x01(\t\"[\n\x06\x44\x65tach\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12-\n\x07\x63ontent\x18\x02 \x01(\x0e\x32\x1c.slotstream.internal.Content\x12\x0e\n\x06length\x18\x03 \x01(\x05\"\x9d\x02\n\rDaemonMessage\x12/\n\x07welcome\x18\x01 \x01(\x0b\x32\x1c.slotstream.internal.WelcomeH\x00\x12\x31\n\x08\x61ttached\x18\x02 \x01(\x0b\x32\x1d.slotstream.internal.AttachedH\x00\x12/\n\x07refused\x18\x03 \x01(\x0b\x32\x1c.slotstream.internal.RefusedH\x00\x12\x11\n\x07revoked\x18\x04 \x01(\x04H\x00\x12\x10\n\x06marked\x18\x05 \x01(\tH\x00\x12\x35\n\ncontention\x18\x06 \x01(\x0b\x32\x1f.slotstream.internal.ContentionH\x00\x12\x10\n\x06synced\x18\x07 \x01(\x08H\x00\x42\t\n\x07message\"0\n\nContention\x12\x10\n\x08yield_to\x18\x01 \x01(\x05\x12\x10\n\x08\x65ncoding\x18\x02 \x01(\x08\"&\n\x07Welcome\x12\x0c\n\x04pool\x18\x01 \x01(\x0c\x12\r\n\x05\x65poch\x18\x02 \x01(\t\"\x89\x01\n\x08\x41ttached\x12\x12\n\ncross_slot\x18\x01 \x01(\x05\x12\x12\n\nself_slots\x18\x02 \x03(\x05\x12-\n\x07\x63ontent\x18\x03 \x01(\x0e\x32\x1c.slotstream.internal.Content\x12\x10\n\x08priority\x18\x04 \x01(\x05\x12\x14\n\x0c\x63ross_length\x18\x05 \x01(\x05\"\x19\n\x07Refused\x12\x0e\n\x06reason\x18\x01 \x01(\t*0\n\x07\x43ontent\x12\t\n\x05\x45MPTY\x10\x00\x12\t\n\x05\x45XACT\x10\x01\x12\x0f\n\x0b\x41PPROXIMATE\x10\x02\x32\x8e\x03\n\x05\x43\x61\x63he\x12J\n\x05Lease\x12!.slotstream.internal.LeaseRequest\x1a\x1c.slotstream.internal.Granted0\x01\x12S\n\x05Write\x12\".slotstream.internal.WriterMessage\x1a\".slotstream.internal.DaemonMessage(\x01\x30\x01\x12N\n\tListSlots\x12\x1f.slotstream.v1.ListSlotsRequest\x1a .slotstream.v1.ListSlotsResponse\x12M\n\x05\x45vict\x12!.slotstream.internal.EvictRequest\x1a!.slotstream.v1.EvictSlotsResponse\x12\x45\n\x08GetStats\x12\x1e.slotstream.v1.GetStatsRequest\x1a\x19.slotstream.v1.CacheStatsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'slotstream_protos.internal.cache_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CONTENT']._serialized_start=1271
-  _globals['_CONTENT']._serialized_end=1319
+  _globals['_CONTENT']._serialized_start=1431
+  _globals['_CONTENT']._serialized_end=1479
   _globals['_LEASEREQUEST']._serialized_start=97
-  _globals['_LEASEREQUEST']._serialized_end=185
-  _globals['_LEASEID']._serialized_start=187
-  _globals['_LEASEID']._serialized_end=231
-  _globals['_GRANTED']._serialized_start=233
-  _globals['_GRANTED']._serialized_end=334
-  _globals['_EVICTREQUEST']._serialized_start=336
-  _globals['_EVICTREQUEST']._serialized_end=458
-  _globals['_WRITERMESSAGE']._serialized_start=461
-  _globals['_WRITERMESSAGE']._serialized_end=661
-  _globals['_HELLO']._serialized_start=663
-  _globals['_HELLO']._serialized_end=718
-  _globals['_DETACH']._serialized_start=720
-  _globals['_DETACH']._serialized_end=811
-  _globals['_DAEMONMESSAGE']._serialized_start=814
-  _globals['_DAEMONMESSAGE']._serialized_end=1064
-  _globals['_WELCOME']._serialized_start=1066
-  _globals['_WELCOME']._serialized_end=1104
-  _globals['_ATTACHED']._serialized_start=1107
-  _globals['_ATTACHED']._serialized_end=1242
-  _globals['_REFUSED']._serialized_start=1244
-  _globals['_REFUSED']._serialized_end=1269
-  _globals['_CACHE']._serialized_start=1322
-  _globals['_CACHE']._serialized_end=1720
+  _globals['_LEASEREQUEST']._serialized_end=214
+  _globals['_TICKET']._serialized_start=216
+  _globals['_TICKET']._serialized_end=258
+  _globals['_LEASEID']._serialized_start=260
+  _globals['_LEASEID']._serialized_end=304
+  _globals['_GRANTED']._serialized_start=306
+  _globals['_GRANTED']._serialized_end=407
+  _globals['_EVICTREQUEST']._serialized_start=409
+  _globals['_EVICTREQUEST']._serialized_end=531
+  _globals['_WRITERMESSAGE']._serialized_start=534
+  _globals['_WRITERMESSAGE']._serialized_end=734
+  _globals['_HELLO']._serialized_start=736
+  _globals['_HELLO']._serialized_end=791
+  _globals['_DETACH']._serialized_start=793
+  _globals['_DETACH']._serialized_end=884
+  _globals['_DAEMONMESSAGE']._serialized_start=887
+  _globals['_DAEMONMESSAGE']._serialized_end=1172
+  _globals['_CONTENTION']._serialized_start=1174
+  _globals['_CONTENTION']._serialized_end=1222
+  _globals['_WELCOME']._serialized_start=1224
+  _globals['_WELCOME']._serialized_end=1262
+  _globals['_ATTACHED']._serialized_start=1265
+  _globals['_ATTACHED']._serialized_end=1402
+  _globals['_REFUSED']._serialized_start=1404
+  _globals['_REFUSED']._serialized_end=1429
+  _globals['_CACHE']._serialized_start=1482
+  _globals['_CACHE']._serialized_end=1880
 # @@protoc_insertion_point(module_scope)

@@ -46,25 +46,46 @@ class LeaseRequest(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     SEQUENCES_FIELD_NUMBER: builtins.int
     MEDIA_KEY_FIELD_NUMBER: builtins.int
-    URGENT_FIELD_NUMBER: builtins.int
+    TICKET_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     sequences: builtins.int
     """Self slots needed."""
     media_key: builtins.bytes
     """Equal keys promise equal cross-attention state. Empty: no reuse."""
-    urgent: builtins.bool
-    """Goes ahead of waiting leases that are not urgent."""
+    @property
+    def ticket(self) -> global___Ticket: ...
     def __init__(
         self,
         *,
         request_id: builtins.str = ...,
         sequences: builtins.int = ...,
         media_key: builtins.bytes = ...,
-        urgent: builtins.bool = ...,
+        ticket: global___Ticket | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["media_key", b"media_key", "request_id", b"request_id", "sequences", b"sequences", "urgent", b"urgent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ticket", b"ticket"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["media_key", b"media_key", "request_id", b"request_id", "sequences", b"sequences", "ticket", b"ticket"]) -> None: ...
 
 global___LeaseRequest = LeaseRequest
+
+@typing.final
+class Ticket(google.protobuf.message.Message):
+    """A place in every queue. See model_runtime/priority.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PRIORITY_FIELD_NUMBER: builtins.int
+    CLIENT_FIELD_NUMBER: builtins.int
+    priority: builtins.int
+    client: builtins.str
+    def __init__(
+        self,
+        *,
+        priority: builtins.int = ...,
+        client: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "priority", b"priority"]) -> None: ...
+
+global___Ticket = Ticket
 
 @typing.final
 class LeaseId(google.protobuf.message.Message):
@@ -223,14 +244,12 @@ class DaemonMessage(google.protobuf.message.Message):
     REFUSED_FIELD_NUMBER: builtins.int
     REVOKED_FIELD_NUMBER: builtins.int
     MARKED_FIELD_NUMBER: builtins.int
-    ENCODING_FIELD_NUMBER: builtins.int
+    CONTENTION_FIELD_NUMBER: builtins.int
     SYNCED_FIELD_NUMBER: builtins.int
     revoked: builtins.int
     """The generation of an attached lease that has gone stale: stop and detach."""
     marked: builtins.str
     """The role of a writer, now or earlier, whose mark must be in the pool."""
-    encoding: builtins.bool
-    """To decoders: whether an encoder is attached to any lease, whenever that changes."""
     synced: builtins.bool
     @property
     def welcome(self) -> global___Welcome: ...
@@ -240,6 +259,10 @@ class DaemonMessage(google.protobuf.message.Message):
 
     @property
     def refused(self) -> global___Refused: ...
+    @property
+    def contention(self) -> global___Contention:
+        """Whenever it changes."""
+
     def __init__(
         self,
         *,
@@ -248,14 +271,36 @@ class DaemonMessage(google.protobuf.message.Message):
         refused: global___Refused | None = ...,
         revoked: builtins.int = ...,
         marked: builtins.str = ...,
-        encoding: builtins.bool = ...,
+        contention: global___Contention | None = ...,
         synced: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["attached", b"attached", "encoding", b"encoding", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "synced", b"synced", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attached", b"attached", "encoding", b"encoding", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "synced", b"synced", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["welcome", "attached", "refused", "revoked", "marked", "encoding", "synced"] | None: ...
+    def HasField(self, field_name: typing.Literal["attached", b"attached", "contention", b"contention", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "synced", b"synced", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attached", b"attached", "contention", b"contention", "marked", b"marked", "message", b"message", "refused", b"refused", "revoked", b"revoked", "synced", b"synced", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["welcome", "attached", "refused", "revoked", "marked", "contention", "synced"] | None: ...
 
 global___DaemonMessage = DaemonMessage
+
+@typing.final
+class Contention(google.protobuf.message.Message):
+    """Who wants the device, which matters where the encoder and the decoder share its cores."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    YIELD_TO_FIELD_NUMBER: builtins.int
+    ENCODING_FIELD_NUMBER: builtins.int
+    yield_to: builtins.int
+    """Work of a lower priority than this should give way."""
+    encoding: builtins.bool
+    """An encoder is at work, and not giving way."""
+    def __init__(
+        self,
+        *,
+        yield_to: builtins.int = ...,
+        encoding: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["encoding", b"encoding", "yield_to", b"yield_to"]) -> None: ...
+
+global___Contention = Contention
 
 @typing.final
 class Welcome(google.protobuf.message.Message):
@@ -283,11 +328,11 @@ class Attached(google.protobuf.message.Message):
     CROSS_SLOT_FIELD_NUMBER: builtins.int
     SELF_SLOTS_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
-    URGENT_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
     CROSS_LENGTH_FIELD_NUMBER: builtins.int
     cross_slot: builtins.int
     content: global___Content.ValueType
-    urgent: builtins.bool
+    priority: builtins.int
     cross_length: builtins.int
     """Positions of the cross slot that its content fills."""
     @property
@@ -298,10 +343,10 @@ class Attached(google.protobuf.message.Message):
         cross_slot: builtins.int = ...,
         self_slots: collections.abc.Iterable[builtins.int] | None = ...,
         content: global___Content.ValueType = ...,
-        urgent: builtins.bool = ...,
+        priority: builtins.int = ...,
         cross_length: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "cross_length", b"cross_length", "cross_slot", b"cross_slot", "self_slots", b"self_slots", "urgent", b"urgent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "cross_length", b"cross_length", "cross_slot", b"cross_slot", "priority", b"priority", "self_slots", b"self_slots"]) -> None: ...
 
 global___Attached = Attached
 

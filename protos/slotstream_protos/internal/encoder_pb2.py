@@ -26,17 +26,17 @@ from slotstream_protos.internal import cache_pb2 as slotstream__protos_dot_inter
 from slotstream_protos.v1 import admin_pb2 as slotstream__protos_dot_v1_dot_admin__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(slotstream_protos/internal/encoder.proto\x12\x13slotstream.internal\x1a&slotstream_protos/internal/cache.proto\x1a slotstream_protos/v1/admin.proto\"i\n\rEncodeRequest\x12+\n\x05lease\x18\x01 \x01(\x0b\x32\x1c.slotstream.internal.LeaseId\x12\r\n\x05media\x18\x02 \x01(\x0c\x12\x0c\n\x04\x66ull\x18\x03 \x01(\x08\x12\x0e\n\x06urgent\x18\x04 \x01(\x08\"?\n\x0e\x45ncodeResponse\x12-\n\x07\x63ontent\x18\x01 \x01(\x0e\x32\x1c.slotstream.internal.Content2\xa5\x01\n\x07\x45ncoder\x12Q\n\x06\x45ncode\x12\".slotstream.internal.EncodeRequest\x1a#.slotstream.internal.EncodeResponse\x12G\n\x08GetStats\x12\x1e.slotstream.v1.GetStatsRequest\x1a\x1b.slotstream.v1.EncoderStatsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(slotstream_protos/internal/encoder.proto\x12\x13slotstream.internal\x1a&slotstream_protos/internal/cache.proto\x1a slotstream_protos/v1/admin.proto\"\x86\x01\n\rEncodeRequest\x12+\n\x05lease\x18\x01 \x01(\x0b\x32\x1c.slotstream.internal.LeaseId\x12\r\n\x05media\x18\x02 \x01(\x0c\x12\x0c\n\x04\x66ull\x18\x03 \x01(\x08\x12+\n\x06ticket\x18\x04 \x01(\x0b\x32\x1b.slotstream.internal.Ticket\"?\n\x0e\x45ncodeResponse\x12-\n\x07\x63ontent\x18\x01 \x01(\x0e\x32\x1c.slotstream.internal.Content2\xa5\x01\n\x07\x45ncoder\x12Q\n\x06\x45ncode\x12\".slotstream.internal.EncodeRequest\x1a#.slotstream.internal.EncodeResponse\x12G\n\x08GetStats\x12\x1e.slotstream.v1.GetStatsRequest\x1a\x1b.slotstream.v1.EncoderStatsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'slotstream_protos.internal.encoder_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ENCODEREQUEST']._serialized_start=139
-  _globals['_ENCODEREQUEST']._serialized_end=244
-  _globals['_ENCODERESPONSE']._serialized_start=246
-  _globals['_ENCODERESPONSE']._serialized_end=309
-  _globals['_ENCODER']._serialized_start=312
-  _globals['_ENCODER']._serialized_end=477
+  _globals['_ENCODEREQUEST']._serialized_start=140
+  _globals['_ENCODEREQUEST']._serialized_end=274
+  _globals['_ENCODERESPONSE']._serialized_start=276
+  _globals['_ENCODERESPONSE']._serialized_end=339
+  _globals['_ENCODER']._serialized_start=342
+  _globals['_ENCODER']._serialized_end=507
 # @@protoc_insertion_point(module_scope)

@@ -18,24 +18,25 @@ class EncodeRequest(google.protobuf.message.Message):
     LEASE_FIELD_NUMBER: builtins.int
     MEDIA_FIELD_NUMBER: builtins.int
     FULL_FIELD_NUMBER: builtins.int
-    URGENT_FIELD_NUMBER: builtins.int
+    TICKET_FIELD_NUMBER: builtins.int
     media: builtins.bytes
     """Speech: up to 30 s of 16 kHz float32 samples. Vision: uint8 RGB, [size, size, 3]."""
     full: builtins.bool
     """Never use the cached tail."""
-    urgent: builtins.bool
     @property
     def lease(self) -> slotstream_protos.internal.cache_pb2.LeaseId: ...
+    @property
+    def ticket(self) -> slotstream_protos.internal.cache_pb2.Ticket: ...
     def __init__(
         self,
         *,
         lease: slotstream_protos.internal.cache_pb2.LeaseId | None = ...,
         media: builtins.bytes = ...,
         full: builtins.bool = ...,
-        urgent: builtins.bool = ...,
+        ticket: slotstream_protos.internal.cache_pb2.Ticket | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["lease", b"lease"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["full", b"full", "lease", b"lease", "media", b"media", "urgent", b"urgent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["lease", b"lease", "ticket", b"ticket"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["full", b"full", "lease", b"lease", "media", b"media", "ticket", b"ticket"]) -> None: ...
 
 global___EncodeRequest = EncodeRequest
 

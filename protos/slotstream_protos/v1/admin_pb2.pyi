@@ -327,6 +327,22 @@ class GatewayStats(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class RejectedRequestsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     GATEWAY_FIELD_NUMBER: builtins.int
     UPTIME_SECONDS_FIELD_NUMBER: builtins.int
     RUNNING_REQUESTS_FIELD_NUMBER: builtins.int
@@ -336,6 +352,9 @@ class GatewayStats(google.protobuf.message.Message):
     AUDIO_SECONDS_FIELD_NUMBER: builtins.int
     FALLBACKS_FIELD_NUMBER: builtins.int
     RETRIES_FIELD_NUMBER: builtins.int
+    ARRIVING_REQUESTS_FIELD_NUMBER: builtins.int
+    REJECTED_REQUESTS_FIELD_NUMBER: builtins.int
+    MEDIA_BYTES_FIELD_NUMBER: builtins.int
     gateway: builtins.str
     uptime_seconds: builtins.float
     running_requests: builtins.int
@@ -347,9 +366,17 @@ class GatewayStats(google.protobuf.message.Message):
     """Windows decoded again because they failed a quality check."""
     retries: builtins.int
     """Windows run again because a replica failed."""
+    arriving_requests: builtins.int
+    """Calls that hold a place in the queue, and have not started because their options are to come."""
+    media_bytes: builtins.int
+    """What media holds of the gateway's budget, media_memory."""
     @property
     def ended_requests(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """By the name of the status, such as "OK" or "ABORTED". They sum to started minus running."""
+
+    @property
+    def rejected_requests(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Calls that failed before they started, for whatever cause, by the name of the status."""
 
     def __init__(
         self,
@@ -363,8 +390,11 @@ class GatewayStats(google.protobuf.message.Message):
         audio_seconds: builtins.float = ...,
         fallbacks: builtins.int = ...,
         retries: builtins.int = ...,
+        arriving_requests: builtins.int = ...,
+        rejected_requests: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        media_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["audio_seconds", b"audio_seconds", "ended_requests", b"ended_requests", "fallbacks", b"fallbacks", "gateway", b"gateway", "refused_requests", b"refused_requests", "retries", b"retries", "running_requests", b"running_requests", "started_requests", b"started_requests", "uptime_seconds", b"uptime_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arriving_requests", b"arriving_requests", "audio_seconds", b"audio_seconds", "ended_requests", b"ended_requests", "fallbacks", b"fallbacks", "gateway", b"gateway", "media_bytes", b"media_bytes", "refused_requests", b"refused_requests", "rejected_requests", b"rejected_requests", "retries", b"retries", "running_requests", b"running_requests", "started_requests", b"started_requests", "uptime_seconds", b"uptime_seconds"]) -> None: ...
 
 global___GatewayStats = GatewayStats
 
@@ -453,6 +483,7 @@ class CacheStats(google.protobuf.message.Message):
     EVICTIONS_FIELD_NUMBER: builtins.int
     STALE_WRITES_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
     epoch: builtins.str
     """Names this life of the pool."""
     device: builtins.str
@@ -464,6 +495,8 @@ class CacheStats(google.protobuf.message.Message):
     stale_writes: builtins.int
     """Writers turned away or called off because their lease was stale."""
     pid: builtins.int
+    memory_bytes: builtins.int
+    """Of its process, up to 30 s ago. Pages that processes share are divided between them (PSS)."""
     @property
     def cross_slots(self) -> global___SlotCounts: ...
     @property
@@ -482,9 +515,10 @@ class CacheStats(google.protobuf.message.Message):
         evictions: builtins.int = ...,
         stale_writes: builtins.int = ...,
         pid: builtins.int = ...,
+        memory_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cross_slots", b"cross_slots", "self_slots", b"self_slots"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cross_slots", b"cross_slots", "device", b"device", "epoch", b"epoch", "evictions", b"evictions", "leases", b"leases", "pid", b"pid", "precision", b"precision", "queued_windows", b"queued_windows", "reuse_hits", b"reuse_hits", "self_slots", b"self_slots", "stale_writes", b"stale_writes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cross_slots", b"cross_slots", "device", b"device", "epoch", b"epoch", "evictions", b"evictions", "leases", b"leases", "memory_bytes", b"memory_bytes", "pid", b"pid", "precision", b"precision", "queued_windows", b"queued_windows", "reuse_hits", b"reuse_hits", "self_slots", b"self_slots", "stale_writes", b"stale_writes"]) -> None: ...
 
 global___CacheStats = CacheStats
 
@@ -501,6 +535,7 @@ class EncoderStats(google.protobuf.message.Message):
     PID_FIELD_NUMBER: builtins.int
     MODE_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
     windows: builtins.int
     """Windows encoded, and how many of them read the cached tail."""
     tail_windows: builtins.int
@@ -512,6 +547,7 @@ class EncoderStats(google.protobuf.message.Message):
     pid: builtins.int
     mode: builtins.str
     """"eager" or "cuda-graphs"."""
+    memory_bytes: builtins.int
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Why a faster mode is not in use."""
@@ -528,8 +564,9 @@ class EncoderStats(google.protobuf.message.Message):
         pid: builtins.int = ...,
         mode: builtins.str = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        memory_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "busy_seconds", b"busy_seconds", "cached_tail", b"cached_tail", "current_seconds", b"current_seconds", "mode", b"mode", "pid", b"pid", "tail_windows", b"tail_windows", "warnings", b"warnings", "windows", b"windows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "busy_seconds", b"busy_seconds", "cached_tail", b"cached_tail", "current_seconds", b"current_seconds", "memory_bytes", b"memory_bytes", "mode", b"mode", "pid", b"pid", "tail_windows", b"tail_windows", "warnings", b"warnings", "windows", b"windows"]) -> None: ...
 
 global___EncoderStats = EncoderStats
 
@@ -549,6 +586,7 @@ class DecoderStats(google.protobuf.message.Message):
     WARNINGS_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     KERNELS_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
     steps: builtins.int
     rows: builtins.int
     """Rows in all steps together: rows / steps is the mean batch size."""
@@ -570,6 +608,7 @@ class DecoderStats(google.protobuf.message.Message):
     """The kernel backend: "triton", "amx", "avx512_vnni", "avx_vnni", "avx2", "neon", "torch" or
     "reference".
     """
+    memory_bytes: builtins.int
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Why a slower path than the intended one is in use."""
@@ -589,7 +628,8 @@ class DecoderStats(google.protobuf.message.Message):
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         pid: builtins.int = ...,
         kernels: builtins.str = ...,
+        memory_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attention", b"attention", "busy_seconds", b"busy_seconds", "current_seconds", b"current_seconds", "kernels", b"kernels", "mode", b"mode", "pid", b"pid", "positions", b"positions", "recompilations", b"recompilations", "reused_positions", b"reused_positions", "rows", b"rows", "steps", b"steps", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attention", b"attention", "busy_seconds", b"busy_seconds", "current_seconds", b"current_seconds", "kernels", b"kernels", "memory_bytes", b"memory_bytes", "mode", b"mode", "pid", b"pid", "positions", b"positions", "recompilations", b"recompilations", "reused_positions", b"reused_positions", "rows", b"rows", "steps", b"steps", "warnings", b"warnings"]) -> None: ...
 
 global___DecoderStats = DecoderStats

@@ -88,6 +88,7 @@ class TranscribeOptions(google.protobuf.message.Message):
     TRACK_FIELD_NUMBER: builtins.int
     DECODING_FIELD_NUMBER: builtins.int
     TARGET_LANGUAGE_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
     model: builtins.str
     """Empty: the first speech model that is served."""
     request_id: builtins.str
@@ -120,6 +121,7 @@ class TranscribeOptions(google.protobuf.message.Message):
     """The language to translate into, typed like `language`. It implies TASK_TRANSLATE, whose default
     is English. Model.target_languages has the choices.
     """
+    priority: slotstream_protos.v1.decoding_pb2.Priority.ValueType
     @property
     def language_candidates(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Limits detection to these languages."""
@@ -152,9 +154,10 @@ class TranscribeOptions(google.protobuf.message.Message):
         track: builtins.int | None = ...,
         decoding: slotstream_protos.v1.decoding_pb2.Decoding | None = ...,
         target_language: builtins.str = ...,
+        priority: slotstream_protos.v1.decoding_pb2.Priority.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_compression_ratio_threshold", b"_compression_ratio_threshold", "_fallback", b"_fallback", "_logprob_threshold", b"_logprob_threshold", "_no_speech_threshold", b"_no_speech_threshold", "_timestamps", b"_timestamps", "_track", b"_track", "_vad", b"_vad", "compression_ratio_threshold", b"compression_ratio_threshold", "decoding", b"decoding", "fallback", b"fallback", "logprob_threshold", b"logprob_threshold", "no_speech_threshold", b"no_speech_threshold", "timestamps", b"timestamps", "track", b"track", "vad", b"vad"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compression_ratio_threshold", b"_compression_ratio_threshold", "_fallback", b"_fallback", "_logprob_threshold", b"_logprob_threshold", "_no_speech_threshold", b"_no_speech_threshold", "_timestamps", b"_timestamps", "_track", b"_track", "_vad", b"_vad", "compression_ratio_threshold", b"compression_ratio_threshold", "condition_on_previous_text", b"condition_on_previous_text", "decoding", b"decoding", "fallback", b"fallback", "hotwords", b"hotwords", "language", b"language", "language_candidates", b"language_candidates", "logprob_threshold", b"logprob_threshold", "model", b"model", "no_speech_threshold", b"no_speech_threshold", "prompt", b"prompt", "request_id", b"request_id", "split_channels", b"split_channels", "target_language", b"target_language", "task", b"task", "timestamps", b"timestamps", "track", b"track", "vad", b"vad", "word_timestamps", b"word_timestamps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_compression_ratio_threshold", b"_compression_ratio_threshold", "_fallback", b"_fallback", "_logprob_threshold", b"_logprob_threshold", "_no_speech_threshold", b"_no_speech_threshold", "_timestamps", b"_timestamps", "_track", b"_track", "_vad", b"_vad", "compression_ratio_threshold", b"compression_ratio_threshold", "condition_on_previous_text", b"condition_on_previous_text", "decoding", b"decoding", "fallback", b"fallback", "hotwords", b"hotwords", "language", b"language", "language_candidates", b"language_candidates", "logprob_threshold", b"logprob_threshold", "model", b"model", "no_speech_threshold", b"no_speech_threshold", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "split_channels", b"split_channels", "target_language", b"target_language", "task", b"task", "timestamps", b"timestamps", "track", b"track", "vad", b"vad", "word_timestamps", b"word_timestamps"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compression_ratio_threshold", b"_compression_ratio_threshold"]) -> typing.Literal["compression_ratio_threshold"] | None: ...
     @typing.overload

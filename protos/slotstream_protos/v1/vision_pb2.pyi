@@ -22,10 +22,12 @@ class CaptionOptions(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     PROMPTS_FIELD_NUMBER: builtins.int
     DECODING_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
     model: builtins.str
     """Empty: the first captioning model that is served."""
     request_id: builtins.str
     """Empty: the server makes one."""
+    priority: slotstream_protos.v1.decoding_pb2.Priority.ValueType
     @property
     def prompts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Beginnings to continue, such as "a photograph of". Each gives one caption, and they share one
@@ -41,9 +43,10 @@ class CaptionOptions(google.protobuf.message.Message):
         request_id: builtins.str = ...,
         prompts: collections.abc.Iterable[builtins.str] | None = ...,
         decoding: slotstream_protos.v1.decoding_pb2.Decoding | None = ...,
+        priority: slotstream_protos.v1.decoding_pb2.Priority.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["decoding", b"decoding"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["decoding", b"decoding", "model", b"model", "prompts", b"prompts", "request_id", b"request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["decoding", b"decoding", "model", b"model", "priority", b"priority", "prompts", b"prompts", "request_id", b"request_id"]) -> None: ...
 
 global___CaptionOptions = CaptionOptions
 

@@ -54,11 +54,19 @@ class Metrics:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"slotstream_{name}", text, labels, registry=registry)
 
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(f"slotstream_{name}", text, registry=registry)
+
         def timer(name: str, text: str, *labels: str) -> Histogram:
             name = f"slotstream_{name}_seconds"
             return Histogram(name, text, labels, registry=registry, buckets=_SECONDS)
 
-        self.running = Gauge("slotstream_requests_running", "Requests held.", registry=registry)
+        self.running = gauge("requests_running", "Requests held.")
+        self.arriving = gauge("requests_arriving", "Calls held, whose options are still to come.")
+        self.media_bytes = gauge("media_bytes", "What media holds of the budget, media_memory.")
+        self.rejected = counter(
+            "requests_rejected", "Calls that failed before they started.", "status"
+        )
         self.started = counter("requests_started", "Requests admitted.", "model", "kind")
         self.ended = counter("requests_ended", "Requests ended.", "model", "kind", "status")
         self.refused = counter("requests_refused", "Requests turned away by a full queue.")
@@ -84,11 +92,13 @@ class Metrics:
         """Returns the replicas' series, and those of each named gateway."""
         return (generate_latest(self._replicas) + generate_latest(_Gateways(own_texts))).decode()
 
-    def stats(self, gateway: str, running: int) -> GatewayStats:
+    def stats(self, gateway: str) -> GatewayStats:
         stats = GatewayStats(
             gateway=gateway,
             uptime_seconds=time.monotonic() - self._began,
-            running_requests=running,
+            running_requests=_value(self.running),
+            arriving_requests=_value(self.arriving),
+            media_bytes=_value(self.media_bytes),
             started_requests=round(_total(self.started)),
             refused_requests=round(_total(self.refused)),
             audio_seconds=_total(self.audio_seconds),
@@ -97,7 +107,22 @@ class Metrics:
         )
         for sample in _samples(self.ended):
             stats.ended_requests[sample.labels["status"]] += round(sample.value)
+        for sample in _samples(self.rejected):
+            stats.rejected_requests[sample.labels["status"]] = round(sample.value)
         return stats
+
+
+def memory_text(memory: Mapping[tuple[str, str], int]) -> str:
+    """Returns the series of bytes by process and replica."""
+    text = "Each process's memory (PSS). The sum is the server's."
+    gauge = Gauge("slotstream_memory_bytes", text, ["process", "replica"], registry=None)
+    for labels, size in memory.items():
+        gauge.labels(*labels).set(size)
+    return generate_latest(gauge).decode()
+
+
+def _value(gauge: Gauge) -> int:
+    return round(sum(sample.value for family in gauge.collect() for sample in family.samples))
 
 
 def _samples(counter: Counter) -> list[Sample]:

@@ -87,7 +87,7 @@ class OwnRequests:
         return _joined([freed, EvictSlotsResponse(request_ids=order.request_ids)])
 
     def stats(self) -> admin_pb2.Stats:
-        return admin_pb2.Stats(gateways=[self._metrics.stats(self._name, len(self._runs))])
+        return admin_pb2.Stats(gateways=[self._metrics.stats(self._name)])
 
 
 class Admin:

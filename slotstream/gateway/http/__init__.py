@@ -31,7 +31,7 @@ def create_app(gateway: Gateway) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(gateway.metrics_text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(await gateway.metrics_text(), media_type=CONTENT_TYPE_LATEST)
 
     @app.websocket("/{_:path}")
     async def unknown(socket: WebSocket) -> None:

@@ -25,7 +25,16 @@ TheGateway = Annotated[Gateway, Depends(_gateway)]
 def authenticate(connection: HTTPConnection, gateway: Gateway, key: str | None) -> Caller:
     if not gateway.settings.api_keys:
         _refuse_other_origins(connection)
-    return gateway.authenticate(key)
+    return _from(connection, gateway.authenticate(key))
+
+
+def anonymous(connection: HTTPConnection) -> Caller:
+    return _from(connection, Caller())
+
+
+def _from(connection: HTTPConnection, caller: Caller) -> Caller:
+    address = connection.client.host if connection.client else ""
+    return caller.reached_from(address, connection.headers.get("x-request-id", ""))
 
 
 async def _caller(connection: HTTPConnection, gateway: TheGateway) -> Caller:

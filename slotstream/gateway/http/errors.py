@@ -1,6 +1,7 @@
 """Gives every failure OpenAI's error body and status, and cancels a call whose client is gone."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -10,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slotstream.errors import SlotstreamError
+from slotstream.gateway.http.access import anonymous
 from slotstream.gateway.requests.results import status_of
 
 _STATUSES = {
@@ -23,6 +25,7 @@ _STATUSES = {
     StatusCode.UNAVAILABLE: (503, "unavailable"),
     StatusCode.DEADLINE_EXCEEDED: (504, "timeout"),
 }
+_CODES = {status: code for code, (status, _) in _STATUSES.items()}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     # OpenAI's SDKs retry a 409 unless told not to, which would undo an eviction.
@@ -63,7 +66,17 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": body}
 
 
-async def _respond(_: Request, error: Exception) -> Response:
+async def _respond(request: Request, error: Exception) -> Response:
+    call = f"{request.scope.get('method', 'GET')} {request.scope['path']}"
+    note = partial(request.app.state.gateway.note_failure, call, anonymous(request))
+    if isinstance(error, HTTPException):
+        note(
+            SlotstreamError(
+                _CODES.get(error.status_code, StatusCode.INVALID_ARGUMENT), error.detail
+            )
+        )
+    else:
+        error = note(error)
     status, body = describe(error)
     own = error.headers if isinstance(error, HTTPException) else None
     return JSONResponse(body, status, own or _HEADERS.get(status))

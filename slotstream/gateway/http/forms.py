@@ -1,7 +1,7 @@
 """Receives a multipart upload, within the gateway's queue, size and time limits."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, ExitStack, aclosing
 from functools import cache
 from typing import Annotated, Any, get_args, get_origin
 
@@ -13,6 +13,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from slotstream.client.options import CaptionOptions, TranscribeOptions
 from slotstream.errors import SlotstreamError
+from slotstream.gateway.auth import Caller
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.http.errors import BadField
 from slotstream.gateway.requests import uploads
@@ -87,13 +88,18 @@ class Form:
 
 
 async def receive(
-    request: Request, gateway: Gateway, cleanup: AsyncExitStack, kind: Kind = "transcribe"
+    request: Request,
+    gateway: Gateway,
+    caller: Caller,
+    cleanup: AsyncExitStack,
+    kind: Kind = "transcribe",
 ) -> Form:
     """Reads the form. The file is spooled before the options are known: they may follow it."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise BadField("file", "is missing: the body must be multipart/form-data")
-    _check_size(int(request.headers.get("content-length", 0)) - _FRAMING_BYTES, gateway.settings)
-    async with gateway.reserve(kind), aclosing(_body(request, gateway.settings)) as body:
+    length = int(request.headers.get("content-length", 0))
+    _check_size(length - _FRAMING_BYTES, gateway.settings)
+    async with gateway.reserve(kind, caller), aclosing(_body(request, gateway.settings)) as body:
         parser = _FormParser(
             request.headers,
             body,
@@ -101,6 +107,8 @@ async def receive(
             max_fields=_MAX_FIELDS,
             max_part_size=MAX_OPTIONS_BYTES,
         )
+        held = cleanup.enter_context(ExitStack())
+        parser.spool_max_size = uploads.room_in_memory(length, gateway.budgets.memory, until=held)
         try:
             data = await parser.parse()
         except MultiPartException as error:

@@ -46,7 +46,7 @@ router = APIRouter()
 async def transcriptions(
     request: Request, gateway: TheGateway, caller: TheCaller, cleanup: forms.Cleanup
 ) -> Response:
-    form = await forms.receive(request, gateway, cleanup)
+    form = await forms.receive(request, gateway, caller, cleanup)
     return await _answer(form, form.take_options(TranscribeOptions), gateway, caller, cleanup)
 
 
@@ -54,7 +54,7 @@ async def transcriptions(
 async def translations(
     request: Request, gateway: TheGateway, caller: TheCaller, cleanup: forms.Cleanup
 ) -> Response:
-    form = await forms.receive(request, gateway, cleanup)
+    form = await forms.receive(request, gateway, caller, cleanup)
     options = {**form.take_options(TranscribeOptions), "task": "translate"}
     return await _answer(form, options, gateway, caller, cleanup)
 
@@ -181,7 +181,7 @@ class _FinalText:
 async def captions(
     request: Request, gateway: TheGateway, caller: TheCaller, cleanup: forms.Cleanup
 ) -> Response:
-    form = await forms.receive(request, gateway, cleanup, "caption")
+    form = await forms.receive(request, gateway, caller, cleanup, "caption")
     options = caption_options(form.take_options(CaptionOptions))
     format = form.take("response_format", Literal["json", "text"], "json")
     streamed = form.take("stream", bool, False)

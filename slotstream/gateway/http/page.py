@@ -54,7 +54,7 @@ async def transcribe(
     request: Request, gateway: TheGateway, caller: TheCaller, cleanup: forms.Cleanup
 ) -> Response:
     """Unlike OpenAI's stream, this one has the provisional text."""
-    form = await forms.receive(request, gateway, cleanup)
+    form = await forms.receive(request, gateway, caller, cleanup)
     options = transcribe_options(form.take_options(TranscribeOptions))
     events = gateway.transcribe(caller, options, form.chunks(), form.size)
     return await replies.stream(events, replies.event_json, cleanup, form.warnings())
@@ -110,7 +110,7 @@ async def _transcribe_live(socket: WebSocket, gateway: Gateway) -> None:
         raise invalid("a live call begins with its sample rate and options, as JSON") from None
     caller = authenticate(socket, gateway, hello.key)
     names = ("model", "language", "task", "target_language", "prompt")
-    async with gateway.reserve("live"):
+    async with gateway.reserve("live", caller):
         options = {name: hello.options.get(name) for name in names}
         config = live_config(hello.sample_rate, "pcm_f32le", options)
     events = gateway.transcribe_live(caller, config.options, config.live, _samples(socket))

@@ -47,6 +47,7 @@ class AudioReader:
             self._track.close()
             raise
         self.channels = first.layout.nb_channels if split_channels else 1
+        self.stated_seconds = self._track.stated_seconds or None
         self.warnings = self._track.unused_tracks() if track is None else []
 
     def __enter__(self) -> Self:

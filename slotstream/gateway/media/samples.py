@@ -65,7 +65,7 @@ class FullScale:
 
 
 def without_offset(block: Samples) -> Samples:
-    """Takes a DC offset out of seconds of [channels, samples]. It hides quiet speech from the VAD."""
+    """Takes out a DC offset, which hides quiet speech from the VAD. For seconds of audio."""
     offset = block[:, ::7].mean(axis=1, keepdims=True)
     return block - offset if np.abs(offset).max() > _LEAST_OFFSET else block
 

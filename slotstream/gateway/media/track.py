@@ -69,13 +69,19 @@ class Track:
             else:
                 return
 
-    def is_longer_than(self, limit: float) -> bool:
-        """Found without decoding. A header that claims too little is believed."""
+    @property
+    def stated_seconds(self) -> float:
+        """Its length by the header, or by FFmpeg's estimate. 0 if there is neither."""
         seconds = (self._container.duration or 0) / av.time_base
         if self.format == "matroska":  # It states when it ends.
-            seconds -= self.origin
-        elif self.stream.duration and self.stream.time_base:
-            seconds = float(self.stream.duration * self.stream.time_base)
+            return max(0.0, seconds - self.origin)
+        if self.stream.duration and self.stream.time_base:
+            return float(self.stream.duration * self.stream.time_base)
+        return seconds
+
+    def is_longer_than(self, limit: float) -> bool:
+        """Found without decoding. A header that claims too little is believed."""
+        seconds = self.stated_seconds
         if seconds > 0 and (seconds <= limit or self.format in _STATED_DURATION):
             return seconds > limit
         with contextlib.closing(Track(self.upload.view(), self._number)) as again:

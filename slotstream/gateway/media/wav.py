@@ -19,7 +19,8 @@ class PlainWavReader:
 
     channels = 1
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, seconds: float) -> None:
+        self.stated_seconds: float | None = seconds
         self._file = file
         self.warnings: list[str] = []
 
@@ -40,7 +41,7 @@ class PlainWavReader:
         if not whole or not 0 < length <= 2 * SAMPLE_RATE * max_seconds:
             return None
         file.seek(start + 8)
-        return cls(file)
+        return cls(file, length / 2 / SAMPLE_RATE)
 
     def blocks(self) -> Iterator[Samples]:
         while data := self._file.read(2 * BLOCK_SAMPLES):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import AbstractContextManager
 
 import grpc
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 _VERDICT_SECONDS = 1.0
 # gRPC gives any of these for a broken connection. A service gives only the first.
 _LOST = ("UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN")
+_STAGES = {"Lease": "queue", "Encode": "encode", "Decode": "decode", "Align": "align"}
 
 
 def evicted() -> SlotstreamError:
@@ -33,12 +35,16 @@ class ReplicaLease:
         self,
         replica: ReplicaClient,
         wanted: cache_pb2.LeaseRequest,
-        window: EncodeRequest,
+        media: memoryview,
+        full: bool,
         count_tokens: Callable[[int], None],
+        stage: Callable[[str], AbstractContextManager[None]],
     ) -> None:
         self.state = "queued"
         self._replica = replica
-        self._window = window
+        # It is copied only once it has a slot, since many windows may wait for one.
+        self._media, self._full, self._ticket = media, full, wanted.ticket
+        self._stage = stage
         self._count_tokens = count_tokens
         self._content = cache_pb2.EMPTY
         self._id = cache_pb2.LeaseId()
@@ -63,10 +69,11 @@ class ReplicaLease:
     async def encode(self) -> None:
         """Runs the encoder, unless the cross slot already holds the media."""
         if self._content == cache_pb2.EMPTY:
-            self._window.lease.CopyFrom(self._id)
+            media, ticket = self._media.tobytes(), self._ticket
+            window = EncodeRequest(lease=self._id, media=media, full=self._full, ticket=ticket)
+            del media
             async with self._calling("Encode"):
-                self._content = (await self._replica.encode(self._window)).content
-        self._window.Clear()
+                self._content = (await self._replica.encode(window)).content
         self.state = "decoding"
 
     async def decode(
@@ -128,7 +135,8 @@ class ReplicaLease:
             async with asyncio.timeout(None) as wait:
                 self._waits.add(wait)
                 try:
-                    yield
+                    with self._stage(_STAGES[method]):
+                        yield
                 finally:
                     self._waits.discard(wait)
         except TimeoutError:

@@ -5,13 +5,19 @@ import contextlib
 import re
 import time
 import uuid
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
+from weakref import WeakSet
 
 import grpc
 
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.admin.metrics import Metrics
-from slotstream.gateway.requests.request import Kind, Request, RequestTask
+from slotstream.gateway.auth import Caller
+from slotstream.gateway.requests.request import Kind, Request
+from slotstream.gateway.requests.run import RequestTask
+from slotstream.gateway.requests.uploads import too_slow
+from slotstream.settings import Settings
 from slotstream_protos.v1.events_pb2 import Event
 
 # Ids go into logs, headers and command lines as they are.
@@ -35,9 +41,10 @@ def already_running(request_id: str) -> SlotstreamError:
 class Arrival:
     """A call that holds a place in the queue, and whose options have not come yet."""
 
-    def __init__(self, kind: Kind, limit: asyncio.Timeout) -> None:
+    def __init__(self, kind: Kind, caller: Caller, limit: asyncio.Timeout) -> None:
         self.id = f"upload-{uuid.uuid4().hex[:16]}"
         self.kind = kind
+        self.caller = caller
         self.error: SlotstreamError | None = None
         self.ended = asyncio.Event()
         self._limit = limit
@@ -48,34 +55,38 @@ class Arrival:
         return time.monotonic() - self._began
 
     def stop(self, error: SlotstreamError) -> None:
-        if self.error is None and not self.ended.is_set():
+        if self.error is None and not self.ended.is_set() and not self._limit.expired():
             self.error = error
             self._limit.reschedule(0)
 
 
 class Admission:
-    def __init__(self, capacity: int, max_sockets: int, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self.runs: dict[str, RequestTask] = {}
         self.arrivals: set[Arrival] = set()
         self.draining = False
-        self._capacity = capacity
-        self._max_sockets = max_sockets
+        self._capacity = settings.max_requests
+        self._max_sockets = settings.max_sockets
+        self._timeout = settings.request_timeout
+        self._displaced: WeakSet[Arrival | RequestTask] = WeakSet()  # and yet to end
         self._sockets = 0
         self._metrics = metrics
         metrics.running.set_function(lambda: len(self.runs))
+        metrics.arriving.set_function(lambda: len(self.arrivals))
 
     @contextlib.asynccontextmanager
-    async def reserve(self, kind: Kind) -> AsyncIterator[None]:
-        self._check_room()
-        limit = asyncio.timeout(None)
-        arrival = Arrival(kind, limit)
+    async def reserve(self, kind: Kind, caller: Caller) -> AsyncIterator[None]:
+        self._make_room(caller)
+        limit = asyncio.timeout(self._timeout)
+        arrival = Arrival(kind, caller, limit)
         self.arrivals.add(arrival)
         try:
             async with limit:
                 yield
         except TimeoutError:
-            if arrival.error is None:
+            if not limit.expired():
                 raise
+            arrival.error = arrival.error or too_slow(self._timeout or 0)
         finally:
             self.arrivals.remove(arrival)
             arrival.ended.set()
@@ -117,12 +128,36 @@ class Admission:
         if self.draining:
             raise SlotstreamError(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
 
-    def _check_room(self) -> None:
+    def _make_room(self, caller: Caller) -> None:
         self.check_open()
-        if len(self.runs) + len(self.arrivals) >= self._capacity:
-            self._metrics.refused.inc()
-            message = f"the queue is full, with {self._capacity} requests; try again shortly"
-            raise SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        if len(self.runs) + len(self.arrivals) < self._capacity:
+            return
+        held: list[Arrival | RequestTask] = [*self.runs.values(), *self.arrivals]
+        held = [call for call in held if call not in self._displaced]
+        if len(held) < self._capacity:
+            return
+        self._metrics.refused.inc()
+        message = f"the queue is full, with {self._capacity} requests"
+        if (displaced := _most_in_excess(held, caller)) is None:
+            raise SlotstreamError(
+                grpc.StatusCode.RESOURCE_EXHAUSTED, f"{message}; try again shortly"
+            )
+        self._displaced.add(displaced)
+        message += ", and this client held more than its share; try again shortly"
+        displaced.stop(SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message))
+
+
+def _most_in_excess(
+    held: Sequence[Arrival | RequestTask], caller: Caller
+) -> Arrival | RequestTask | None:
+    """Returns the newest call without text, of a client that holds two more than this one."""
+    counts = Counter(call.caller.client for call in held)
+    [(client, most)] = counts.most_common(1)
+    if most < counts[caller.client] + 2:
+        return None
+    unanswered = (call for call in held if isinstance(call, Arrival) or not call.request.tokens)
+    theirs = (call for call in unanswered if call.caller.client == client)
+    return max(theirs, key=lambda call: call.caller.arrived_at, default=None)
 
 
 async def stop_all(calls: Sequence[Arrival | RequestTask], error: SlotstreamError) -> None:

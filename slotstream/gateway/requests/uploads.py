@@ -10,6 +10,7 @@ from typing import BinaryIO, TypeVar, cast
 import grpc
 
 from slotstream.errors import SlotstreamError, invalid
+from slotstream.gateway.requests.budget import Budget
 from slotstream.settings import Settings
 
 T = TypeVar("T")
@@ -28,6 +29,11 @@ _OUT_OF_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENF
 
 def stalled(seconds: float) -> SlotstreamError:
     message = f"the upload stalled: nothing arrived for {seconds:g} s"
+    return SlotstreamError(grpc.StatusCode.DEADLINE_EXCEEDED, message)
+
+
+def too_slow(seconds: float) -> SlotstreamError:
+    message = f"the request took longer than the server's limit of {seconds:g} s"
     return SlotstreamError(grpc.StatusCode.DEADLINE_EXCEEDED, message)
 
 
@@ -55,15 +61,22 @@ async def with_timeout(chunks: AsyncIterator[T], seconds: float) -> AsyncGenerat
         yield chunk
 
 
+def room_in_memory(size: int | None, memory: Budget, until: contextlib.ExitStack) -> int:
+    """Returns the bytes up to which an upload may stay out of a file. 0 would mean any number."""
+    wanted = size or _SMALL_FILE_BYTES
+    return wanted if wanted <= _SMALL_FILE_BYTES and memory.take_spare(wanted, until) else 1
+
+
 @contextlib.asynccontextmanager
 async def spool(
-    chunks: AsyncIterator[bytes], size: int | None, settings: Settings
+    chunks: AsyncIterator[bytes], size: int | None, settings: Settings, memory: Budget
 ) -> AsyncIterator[BinaryIO]:
     """Yields the whole upload. A large one is in a file with no name, so never left behind."""
     # Closing a file on a full disk fails too, so that error is caught outside it.
     try:
-        with tempfile.SpooledTemporaryFile(_SMALL_FILE_BYTES) as spooled:
-            file = cast(BinaryIO, spooled)
+        with contextlib.ExitStack() as held:
+            kept = room_in_memory(size, memory, until=held)
+            file = cast(BinaryIO, held.enter_context(tempfile.SpooledTemporaryFile(kept)))
             await _receive(chunks, size, settings, file)
             yield file
     except OSError as error:

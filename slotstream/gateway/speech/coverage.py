@@ -23,9 +23,11 @@ _LEAST_WITHIN_PHRASE = 1.2
 _PHRASE_PAUSE = 0.2
 # Another language begins after a pause of this length, and needs this much speech to be told.
 _TURN_PAUSE, _LEAST_TO_DETECT = 0.45, 1.5
-# By the probability of the window's language: below the first, text whose mean log-probability is
-# under _WEAK may be of another language. Below the second, its weakest text may be in any case.
-SURE_OF_LANGUAGE, _UNSURE, _WEAK = 0.97, 0.8, -0.55
+# Text may be of another language if its mean log-probability is under the second figure, where the
+# window's language has a probability under the first.
+_FOREIGN = ((1.0, -1.2), (0.97, -0.55))
+# Under this probability, the weakest text is in doubt however good it is.
+_UNSURE_OF_LANGUAGE = 0.8
 
 
 class TimedText(NamedTuple):
@@ -67,19 +69,23 @@ def missing_speech(speech: Sequence[Span], words: Sequence[TimedWord]) -> list[S
     return [run for run in runs if seconds_in(speech, run) >= LEAST_MISSING]
 
 
+def weak_text(segments: Sequence[TimedText], language_probability: float) -> list[Span]:
+    """Returns where the text may be of speech in another language than the window's."""
+    bounds = [logprob for under, logprob in _FOREIGN if language_probability < under]
+    if segments and language_probability < _UNSURE_OF_LANGUAGE:
+        bounds.append(min(segment.logprob for segment in segments))
+    return [each.span for each in segments if each.logprob <= max(bounds, default=-math.inf)]
+
+
 def foreign_speech(
-    speech: Sequence[Span], segments: Sequence[TimedText], language_probability: float
+    speech: Sequence[Span], weak: Sequence[Span], language_probability: float
 ) -> list[Span]:
-    """Returns the stretches that may be in another language than the window's."""
-    turns = phrases(speech, _TURN_PAUSE)
-    if language_probability >= SURE_OF_LANGUAGE or len(turns) < 2 or not segments:
+    """Returns the stretches of a window, between pauses, that are worth detecting by themselves."""
+    if len(turns := phrases(speech, _TURN_PAUSE)) < 2:
         return []
-    weakest = min(segment.logprob for segment in segments)
-    bound = max(_WEAK, weakest) if language_probability < _UNSURE else _WEAK
-    weak = [segment.span for segment in segments if segment.logprob <= bound]
     runs = _runs(turns, lambda turn: seconds_in(weak, turn) > (turn.end - turn.start) / 2)
     if runs == [whole(speech)]:
-        runs = list(halves(speech)) if language_probability < _UNSURE else []
+        runs = list(halves(speech)) if language_probability < _UNSURE_OF_LANGUAGE else []
     return [run for run in runs if seconds_in(speech, run) >= _LEAST_TO_DETECT]
 
 

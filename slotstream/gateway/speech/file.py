@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import heapq
+import io
 import itertools
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
@@ -14,8 +15,9 @@ from model_runtime.config import SAMPLE_RATE
 from slotstream.gateway.media.audio import AudioReader
 from slotstream.gateway.media.samples import Samples, without_offset
 from slotstream.gateway.media.wav import PlainWavReader
+from slotstream.gateway.requests.budget import MediaCalls
 from slotstream.gateway.requests.request import Request
-from slotstream.gateway.requests.tasks import MediaCalls, StreamingTask, cancel
+from slotstream.gateway.requests.tasks import StreamingTask, cancel
 from slotstream.gateway.speech.adapter import SpeechAdapter
 from slotstream.gateway.speech.transcriber import Transcriber
 from slotstream.gateway.speech.transcript import TranscriptBuilder, Update
@@ -25,6 +27,13 @@ from slotstream.gateway.text.detokenizer import TranscriptDraft
 from slotstream_protos.v1.events_pb2 import Event
 
 _Reader = AudioReader | PlainWavReader
+
+_SHORT_SECONDS = 30  # A longer recording has a low priority.
+# Until its header has been read, or if that states no length, a recording is judged by its size.
+_LARGE_FILE_BYTES, _FEWEST_BYTES_A_SECOND = 16 << 20, 1000
+# Audio in memory: for each channel while it is cut, and in the windows that wait for a slot.
+_CUTTING_SECONDS, _WAITING_SECONDS = 100, 100
+_READER_BYTES = 1 << 19
 
 
 class Recording:
@@ -103,15 +112,23 @@ async def transcribe_file(
         )
         return calls.enter_context(reader)
 
-    with MediaCalls() as calls:
+    with MediaCalls(request.budgets.threads) as calls:
+        request.long = (size := file.seek(0, io.SEEK_END)) > _LARGE_FILE_BYTES
         plain = None if options.track else PlainWavReader.open(file, limit)
-        reader: _Reader = plain if plain else await calls.run(open_reader)
-        # max_requests bounds the first channels. Each holds up to three windows, of float32.
-        size = (reader.channels - 1) * 3 * options.spec.window_samples * 4
-        await request.memory.take(size, until=calls)
+        reader: _Reader = plain if plain else await request.read_media(calls, open_reader)
+        request.stated_seconds = reader.stated_seconds
+        seconds = reader.stated_seconds or size / _FEWEST_BYTES_A_SECOND
+        request.long = (reader.stated_seconds or 0) > _SHORT_SECONDS
+        await request.take_memory(_memory_bytes(seconds, reader.channels), until=calls)
         async with contextlib.aclosing(_File(request, adapter, reader, calls).events()) as events:
             async for event in events:
                 yield event
+
+
+def _memory_bytes(seconds: float, channels: int) -> int:
+    """Returns the most that a recording holds, besides its windows that have slots."""
+    held = min(4 * seconds * channels, _WAITING_SECONDS + _CUTTING_SECONDS * channels)
+    return _READER_BYTES + round(held * SAMPLE_RATE) * 4  # float32
 
 
 class _File:
@@ -155,10 +172,12 @@ class _File:
         steps = self._recording.steps()
         latest: dict[int, StreamingTask[Update]] = {}  # by channel
         while not self._recording.ended:
-            windows = await self._calls.run(steps.__next__)
+            windows = await self._request.read_media(self._calls, steps.__next__)
+            self._request.long |= self._recording.seconds > _SHORT_SECONDS
             self._request.count_audio(self._recording.seconds)
             for window in windows:
                 await self._places.acquire()
+                await self._transcriber.wait_for_room()
                 if before := latest.get(window.channel):
                     await self._wait_for(before, window.channel)
                 latest[window.channel] = self._start(window)

@@ -80,7 +80,7 @@ class InterimText:
         part = Window(window.samples[skipped:], window.offset + skipped) if skipped else window
         # The next pass, or the final one, makes up for one that was lost.
         with contextlib.suppress(ReplicaLost):
-            async with self._request.lease(part.samples.tobytes()) as lease:
+            async with self._request.lease(part.samples.data) as lease:
                 if wanted():
                     await lease.encode()
                 if wanted():

@@ -1,6 +1,7 @@
 """The live transcriber, behind every front end: text during speech, and segments at pauses."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ from slotstream.gateway.speech.windows import Window
 from slotstream.gateway.text.detokenizer import TranscriptDraft
 from slotstream_protos.v1.events_pb2 import Event, Turn
 from slotstream_protos.v1.speech_pb2 import LiveMode
+
+_MEMORY_BYTES = 2 << 20  # the window that is being spoken, and one that has ended
 
 
 def transcribe_live(
@@ -48,6 +51,7 @@ class LiveTranscriber:
     """One task listens, so that speech events are prompt. Another runs one pass at a time."""
 
     def __init__(self, request: Request, adapter: SpeechAdapter, mode: LiveMode) -> None:
+        self._request = request
         self._adapter = adapter
         self._outbox: asyncio.Queue[Event | None] = asyncio.Queue()
         self._listener = Listener(request, adapter, mode, self._outbox)
@@ -62,6 +66,7 @@ class LiveTranscriber:
         self._turn = Turn() if mode.turn_events else None
 
     async def events(self, inputs: AsyncIterator[LiveInput]) -> AsyncGenerator[Event, None]:
+        await self._request.take_memory(_MEMORY_BYTES, until=(held := contextlib.ExitStack()))
         listening = asyncio.create_task(self._listen(inputs))
         working = asyncio.create_task(self._work())
         working.add_done_callback(lambda _: self._outbox.put_nowait(None))
@@ -73,7 +78,8 @@ class LiveTranscriber:
                 working.result()
             await listening
         finally:
-            await cancel(listening, working)
+            with held:
+                await cancel(listening, working)
         for event in self._transcript.finish(self._listener.seconds, [self._channel.language]):
             yield event
 

@@ -27,7 +27,7 @@ async def with_doubts(
     texts = _texts(adapter, result)
     # What a prompt quotes is often skipped, and other text fills its time.
     suspect = prompted or coverage.looks_incomplete(_speech(result), texts)
-    if not suspect and result.language_probability >= coverage.SURE_OF_LANGUAGE:
+    if not (weak := coverage.weak_text(texts, result.language_probability)) and not suspect:
         return result
     result = replace(result, window=await measured(result.window))
     if not (speech := _speech(result)):
@@ -44,7 +44,7 @@ async def with_doubts(
         inside = (word for word in words if span.start <= (word.start + word.end) / 2 <= span.end)
         return sum(coverage.letters(word.text) for word in inside)
 
-    foreign = coverage.foreign_speech(speech, texts, result.language_probability)
+    foreign = coverage.foreign_speech(result.window.speech or (), weak, result.language_probability)
     doubts = [Doubt(span, written_in(span)) for span in missing] + list(map(Doubt, foreign))
     return replace(result, doubts=tuple(doubts))
 

@@ -55,6 +55,12 @@ class Transcriber:
         context = adapter.initial_context
         self.channels = [Channel(Language(adapter), context) for _ in range(channels)]
 
+    async def wait_for_room(self) -> None:
+        """Returns once a further window would go straight to the queue for slots."""
+        await asyncio.sleep(0)  # The last one may not have begun.
+        async with self._queued:
+            pass
+
     def is_ready_for(self, channel: int) -> bool:
         """Whether a window can start before the channel's earlier windows have ended."""
         independent = not self._options.condition_on_previous_text
@@ -168,7 +174,7 @@ class Transcriber:
         beams = max(1, self._options.params.num_beams)
         async with contextlib.AsyncExitStack() as stack:
             async with self._queued:
-                leasing = self._request.lease(window.samples.tobytes(), sequences=beams, full=full)
+                leasing = self._request.lease(window.samples.data, sequences=beams, full=full)
                 lease = await stack.enter_async_context(leasing)
                 await lease.encode()
             yield lease

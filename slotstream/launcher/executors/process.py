@@ -22,7 +22,8 @@ from model_runtime.machine import usable_cores
 from slotstream.launcher.executors import Spawned, WorkerLost, janitor
 from slotstream.launcher.executors.thread import LocalHandle
 from slotstream.launcher.plan import Place, PlacementPlan, PlannedReplica, place_on
-from slotstream.launcher.workers import Role, log_to
+from slotstream.launcher.workers import Role
+from slotstream.logs import Line, log_to, worker_environment
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ class ChildProcesses:
             process = subprocess.Popen(
                 # The name is only for `ps` to show.
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), name],
-                env=inherited | own,
+                env=inherited | worker_environment() | own,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,  # Ours is for results.
@@ -123,8 +124,7 @@ class _ChildHandle:
     async def _read(self, reader: asyncio.StreamReader) -> None:
         async for number, value in _messages(reader):
             if number is None:
-                level, text = value
-                logger.log(level, "%s", text)
+                value.log(logger)
             elif number in self._answers:
                 self._answers[number].set_result(value)
 
@@ -148,7 +148,7 @@ class _LogSender(logging.Handler):
         self._send = send
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._send((None, (record.levelno, self.format(record))))
+        self._send((None, Line.of(record)))
 
 
 async def _serve_parent(connection: socket.socket) -> None:

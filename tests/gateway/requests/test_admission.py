@@ -17,7 +17,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from slotstream.gateway.auth import Caller
-from slotstream.gateway.requests import request as runs
+from slotstream.gateway.requests import run as runs
 from slotstream_protos.v1.speech_pb2 import Transcript
 from tests.support import media
 from tests.support.calls import (

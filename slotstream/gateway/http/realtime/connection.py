@@ -82,7 +82,7 @@ class RealtimeConnection:
     async def _run_request(self) -> None:
         session = self._session
         config = session.config()
-        async with self._gateway.reserve("live"):
+        async with self._gateway.reserve("live", self._caller):
             tokenizer = self._gateway.tokenizer(config.options.model)
         format, left_over = self._left_over
         left_over = left_over if format == session.format else b""

@@ -27,11 +27,11 @@ from slotstream.launcher import preflight
 from slotstream.launcher.executors import WorkerLost
 from slotstream.launcher.executors.ray.executor import (
     BUNDLE_PREFIX,
-    NORMAL_PRIORITY,
     ActorHandle,
     LoggingActor,
     RayExecutor,
     reserve,
+    runtime_env,
 )
 from slotstream.launcher.executors.ray.gateways import NodeGateway
 from slotstream.launcher.executors.ray.session import wait_for_nodes
@@ -43,7 +43,7 @@ from slotstream.launcher.watch import (
     report_failures,
     wait_started,
 )
-from slotstream.launcher.workers import log_to_stderr
+from slotstream.logs import log_to_stderr
 from slotstream.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class SupervisorActor(LoggingActor):
     """Supervises replicas and gateways. Ray restarts it, and it adopts the actors that live."""
 
     def __init__(self, settings: Settings, plan: PlacementPlan, token: str) -> None:
-        log_to_stderr()  # Which Ray saves in a file.
+        log_to_stderr(settings.log_level, settings.log_format)  # Which Ray saves in a file.
         super().__init__()
         self._settings = settings
         self._supervisor = Supervisor(
@@ -177,7 +177,7 @@ def start(settings: Settings) -> tuple[str, str]:
         max_restarts=-1,
         num_cpus=0,
         resources=_ON_THE_HEAD,
-        runtime_env={"env_vars": NORMAL_PRIORITY},
+        runtime_env=runtime_env({}),
     )
     handle = supervisor.remote(settings, plan, secrets.token_urlsafe(32))
     try:

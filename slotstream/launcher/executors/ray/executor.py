@@ -21,13 +21,12 @@ from model_runtime.config import PROCESS_ENVIRONMENT, StartupError
 from slotstream.launcher.executors import Spawned, WorkerLost
 from slotstream.launcher.executors.ray.session import free_resources
 from slotstream.launcher.plan import Place, PlacementPlan, PlannedReplica, choose_nodes, place_on
-from slotstream.launcher.workers import Role, log_to
+from slotstream.launcher.workers import Role
+from slotstream.logs import Line, log_to, worker_environment
 
 logger = logging.getLogger(__name__)
 
 BUNDLE_PREFIX = "slotstream-bundle-"
-# Ray would run an actor at niceness 15, where any other busy program starves it.
-NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
 # Any fraction pins an actor to its bundle's GPU.
 _GPU_FRACTION = 0.001
 # How long Ray gets to place the bundles that fit, before the others count as waiting.
@@ -59,7 +58,7 @@ class RayExecutor:
         # Ray would leave an actor one thread.
         threads = {"OMP_NUM_THREADS": str(place.config.threads)}
         options = {
-            "runtime_env": {"env_vars": PROCESS_ENVIRONMENT | NORMAL_PRIORITY | threads},
+            "runtime_env": runtime_env(PROCESS_ENVIRONMENT | threads),
             "num_cpus": 0,
             "num_gpus": _GPU_FRACTION if "GPU" in self.plan.resources else 0,
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._groups[place.bundle], 0),
@@ -85,6 +84,11 @@ class RayExecutor:
         ]
 
 
+def runtime_env(variables: dict[str, str]) -> dict[str, Any]:
+    # Ray would run an actor at niceness 15, where any other busy program starves it.
+    return {"env_vars": {"RAY_worker_niceness": "0", **worker_environment(), **variables}}
+
+
 def reserve(
     name: str,
     bundles: list[dict[str, float]],
@@ -104,17 +108,15 @@ class _LogBuffer(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._lines: collections.deque[tuple[int, str]] = collections.deque(
-            maxlen=_MAX_UNREAD_LINES
-        )
+        self._lines: collections.deque[Line] = collections.deque(maxlen=_MAX_UNREAD_LINES)
         self._written = threading.Event()
         log_to(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append((record.levelno, self.format(record)))
+        self._lines.append(Line.of(record))
         self._written.set()
 
-    async def read(self) -> list[tuple[int, str]]:
+    async def read(self) -> list[Line]:
         """Returns the unread lines, or after a while none: the reader may have died."""
         await asyncio.to_thread(self._written.wait, 5.0)
         self._written.clear()
@@ -130,7 +132,7 @@ class LoggingActor:
         os.environ.pop("OMP_WAIT_POLICY", None)
         super().__init__(*arguments)
 
-    async def read_log(self) -> list[tuple[int, str]]:
+    async def read_log(self) -> list[Line]:
         return await self._log.read()
 
     async def node(self) -> str:
@@ -158,8 +160,8 @@ class ActorHandle:
     async def relay_log(self) -> None:
         with contextlib.suppress(RayError):
             while True:
-                for level, text in await self.handle.read_log.remote():
-                    logger.log(level, "%s", text)
+                for line in await self.handle.read_log.remote():
+                    line.log(logger)
 
 
 @contextlib.asynccontextmanager

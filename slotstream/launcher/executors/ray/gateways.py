@@ -9,7 +9,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from slotstream.launcher.executors import WorkerLost
-from slotstream.launcher.executors.ray.executor import NORMAL_PRIORITY, ActorHandle, running_actor
+from slotstream.launcher.executors.ray.executor import ActorHandle, running_actor, runtime_env
 from slotstream.launcher.gateways import GatewayWorker, SupervisedGateway
 from slotstream.settings import Settings
 
@@ -37,7 +37,7 @@ class NodeGateway(SupervisedGateway):
             options = {
                 "num_cpus": 0,
                 "lifetime": "detached",
-                "runtime_env": {"env_vars": NORMAL_PRIORITY},
+                "runtime_env": runtime_env({}),
                 "scheduling_strategy": NodeAffinitySchedulingStrategy(
                     await self._wait_for_node(), soft=False
                 ),
