@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 import grpc
 from tokenizers import Tokenizer
 
+from model_runtime.config import SpeechSpec
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway import vision
 from slotstream.gateway.admin.memory import memory_by_process
@@ -34,6 +35,7 @@ from slotstream.gateway.speech.adapter import SpeechAdapter
 from slotstream.gateway.speech.file import transcribe_file
 from slotstream.gateway.speech.listener import LiveInput
 from slotstream.gateway.speech.live import transcribe_live
+from slotstream.gateway.speech.options import language_code
 from slotstream.settings import Settings
 from slotstream_protos.v1.admin_pb2 import ReplicaStats
 from slotstream_protos.v1.events_pb2 import Event, Started
@@ -118,6 +120,18 @@ class Gateway:
 
     def tokenizer(self, speech_model: str) -> Tokenizer:
         return self._registry.find(speech_model, "speech").tokenizer
+
+    def default_languages(self) -> dict[str, str]:
+        """Returns a language's code for each served model that was tuned for one."""
+        specs = {m.name: m.spec for m in self._registry.served() if isinstance(m.spec, SpeechSpec)}
+        return {
+            n: language_code(s.default_language) for n, s in specs.items() if s.default_language
+        }
+
+    def stated_seconds(self, request_id: str) -> float | None:
+        """Returns the length of a running request's recording, once its header has given it."""
+        run = self._admission.runs.get(request_id)
+        return run.request.stated_seconds if run else None
 
     def caption(
         self, caller: Caller, options: CaptionOptions, chunks: _Chunks, size: int | None = None

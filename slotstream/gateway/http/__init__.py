@@ -5,7 +5,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from slotstream.gateway.core import Gateway
-from slotstream.gateway.http import errors, openai, page, realtime
+from slotstream.gateway.http import conversions, errors, openai, page, realtime
 
 
 def create_app(gateway: Gateway) -> FastAPI:
@@ -14,7 +14,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.state.gateway = gateway
     app.add_middleware(errors.CancelOnDisconnect)
     errors.install(app)
-    for router in (openai.router, realtime.router, page.router):
+    for router in (openai.router, realtime.router, page.router, conversions.router):
         app.include_router(router)
 
     @app.api_route("/healthz", methods=["GET", "HEAD"])

@@ -55,6 +55,7 @@ class Form:
         if not isinstance(file, UploadFile):
             raise BadField("file", "is missing: send it as a file part (with curl, -F file=@PATH)")
         self.size = file.size
+        self.file = file.file
         self._file = file
         self._fields: dict[str, list[str]] = {}
         for name, value in data.multi_items():

@@ -25,6 +25,7 @@ from slotstream.gateway.core import Gateway
 from slotstream.gateway.http import errors, forms, replies
 from slotstream.gateway.http.access import TheCaller, TheGateway, authenticate, require_admin
 from slotstream_protos.v1 import admin_pb2
+from slotstream_protos.v1.events_pb2 import Event
 
 _FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir()}
 _POLICY = (
@@ -49,15 +50,33 @@ async def static(name: str) -> Response:
     return FileResponse(_FILES[name], headers=headers)
 
 
+@router.get("/page/status")
+async def status(gateway: TheGateway, _: TheCaller) -> replies.Json:
+    """What /readyz and /v1/models do not say."""
+    names = [model.name for model in gateway.list_models().models]
+    return {
+        "draining": gateway.draining,
+        "unready": [name for name in names if not gateway.serves_model(name)],
+        "default_languages": gateway.default_languages(),
+    }
+
+
 @router.post("/page/transcribe")
 async def transcribe(
     request: Request, gateway: TheGateway, caller: TheCaller, cleanup: forms.Cleanup
 ) -> Response:
-    """Unlike OpenAI's stream, this one has the provisional text."""
+    """Unlike OpenAI's stream, this one has the provisional text and the recording's length."""
     form = await forms.receive(request, gateway, caller, cleanup)
     options = transcribe_options(form.take_options(TranscribeOptions))
     events = gateway.transcribe(caller, options, form.chunks(), form.size)
-    return await replies.stream(events, replies.event_json, cleanup, form.warnings())
+    request_id = ""
+
+    def with_length(event: Event) -> replies.Json:
+        nonlocal request_id
+        request_id = request_id or event.started.request_id
+        return replies.event_json(event) | {"stated_seconds": gateway.stated_seconds(request_id)}
+
+    return await replies.stream(events, with_length, cleanup, form.warnings())
 
 
 @router.get("/page/cache", dependencies=[Depends(require_admin)])

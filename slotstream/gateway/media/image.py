@@ -70,6 +70,14 @@ class ImageReader:
             )
         return pixels
 
+    def thumbnail(self) -> bytes:
+        """In place of `read`: returns a JPEG that keeps its shape, and fits in size x size."""
+        with self._refusals(), contextlib.closing(self._image):
+            picture, _ = _decode(self._image, self._upload, self._size)
+            picture.thumbnail((self._size, self._size), Image.Resampling(self._resample))
+            picture.save(jpeg := io.BytesIO(), "JPEG", quality=90)
+        return jpeg.getvalue()
+
     @contextlib.contextmanager
     def _refusals(self) -> Iterator[None]:
         try:

@@ -1,61 +1,97 @@
 // The admin's view: every replica's slots, and the requests that hold them.
 
-import { byId, fromTemplate, tint } from "./elements.js";
-import { call } from "./server.js";
+import { byId, fromTemplate, say, sleep, tint } from "./elements.js";
+import { ask } from "./server.js";
 
 const REFRESH_MS = 250;
 const RETRY_MS = 2000;
+// Longer than a double click or a double tap.
+const LINGER_MS = 1500;
+
+let latest = 0;
+let pointedAt = false;
 
 export async function watchCache() {
-  byId("clear").onclick = () => evict("");
+  byId("clear").onclick = () => evict("", "The cached slots were not cleared.");
+  // Not `:hover`, which a finger leaves on whatever it touched last.
+  byId("requests").onpointerenter = () => (pointedAt = true);
+  byId("requests").onpointerleave = () => (pointedAt = false);
   for (;;) {
     const shown = document.hidden || (await refreshCache());
-    await new Promise((resolve) => setTimeout(resolve, shown ? REFRESH_MS : RETRY_MS));
+    await sleep(shown ? REFRESH_MS : RETRY_MS);
   }
 }
 
 export async function refreshCache() {
-  let problem = "";
+  const turn = ++latest;
+  let [cache, problem] = [null, ""];
   try {
-    show(await (await call("page/cache")).json());
+    cache = await ask("page/cache");
   } catch (error) {
     problem = error.status === 401 ? "Enter the admin key to watch the slots." : error.message;
   }
-  byId("locked").textContent = problem;
-  byId("locked").hidden = !problem;
-  byId("pool").hidden = byId("clear").hidden = Boolean(problem);
-  return !problem;
+  if (turn !== latest) return true;
+  if (cache) show(cache);
+  say(byId("locked"), problem);
+  byId("pool").hidden = byId("clear").hidden = !cache;
+  return Boolean(cache);
 }
 
-async function evict(requestId) {
-  await call(`page/evict?request_id=${encodeURIComponent(requestId)}`, { method: "POST" });
-  await refreshCache();
+/** Returns whether the server did it. */
+async function evict(requestId, failure) {
+  say(byId("eviction"), "");
+  try {
+    const { unreachable } = await ask(`page/evict?request_id=${encodeURIComponent(requestId)}`, "POST");
+    if (!unreachable.length) return true;
+    const cause = `${unreachable.join(", ")} did not answer, and may still hold the slots.`;
+    say(byId("eviction"), `${cause} Try again, or look at the server's log.`);
+  } catch (error) {
+    say(byId("eviction"), `${failure} ${error.message}`);
+  }
+  return false;
 }
 
 function show({ replicas, slots, requests }) {
   byId("clear").disabled = !slots.some((slot) => slot.state === "cached");
-  update(byId("requests"), "request", requests, (request) => request.request_id, showRequest);
-  update(byId("replicas"), "replica", replicas, (replica) => replica.replica, (element, replica) =>
-    showReplica(element, replica, slots.filter((slot) => slot.replica === replica.replica)),
-  );
+  update(byId("requests"), "request", requests, "request_id", showRequest).forEach(retire);
+  const showItem = (element, replica) =>
+    showReplica(element, replica, slots.filter((slot) => slot.replica === replica.replica));
+  for (const gone of update(byId("replicas"), "replica", replicas, "replica", showItem)) gone.remove();
 }
 
-/** Keeps each item's element, so that a button is not replaced in the middle of a click. */
-function update(parent, template, items, idOf, showItem) {
+/** Keeps each item's element, so that a click finds it. Returns those whose items are gone. */
+function update(parent, template, items, id, showItem) {
   const stale = new Map([...parent.children].map((element) => [element.dataset.id, element]));
   for (const item of items) {
-    const element = stale.get(idOf(item)) ?? parent.appendChild(fromTemplate(template));
-    stale.delete((element.dataset.id = idOf(item)));
+    const element = stale.get(item[id]) ?? parent.appendChild(fromTemplate(template));
+    stale.delete((element.dataset.id = item[id]));
     showItem(element, item);
   }
-  for (const element of stale.values()) element.remove();
+  return [...stale.values()];
 }
 
 function showRequest(row, { request_id, kind, state, age_seconds }) {
   tint(row, request_id);
   row.querySelector("code").textContent = request_id;
   row.querySelector(".facts").textContent = `${kind} · ${state} · ${age_seconds.toFixed(0)} s`;
-  row.querySelector("button").onclick = () => evict(request_id);
+  const button = row.querySelector("button");
+  if (row.dataset.ended) button.disabled = false; // A client may use an id again.
+  delete row.dataset.ended;
+  button.ariaLabel = `Evict ${request_id}`;
+  button.onclick = async ({ detail }) => {
+    if (detail > 1) return; // On a narrow screen, the results above can move the list too.
+    button.disabled = true;
+    const evicted = await evict(request_id, `${request_id} was not evicted.`);
+    button.disabled = evicted || Boolean(row.dataset.ended);
+  };
+}
+
+/** An ended request keeps its row for now, or the next would slide under the pointer. */
+function retire(row) {
+  row.dataset.ended ??= performance.now();
+  row.querySelector(".facts").textContent = "ended";
+  row.querySelector("button").disabled = true;
+  if (!pointedAt && performance.now() - row.dataset.ended > LINGER_MS) row.remove();
 }
 
 function showReplica(section, { replica, ready, cache, decoder }, slots) {

@@ -24,3 +24,10 @@ export function clock(seconds) {
 const languageNames = new Intl.DisplayNames(["en"], { type: "language" });
 
 export const languageName = (code) => languageNames.of(code);
+
+/** Leaves the same text alone, or a screen reader would announce it again. */
+export function say(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));

@@ -1,74 +1,35 @@
 // Wires the page's controls to the server.
 
 import { refreshCache, watchCache } from "./cache.js";
-import { byId, languageName } from "./elements.js";
+import { byId, sleep } from "./elements.js";
 import { listen } from "./microphone.js";
+import { Options } from "./options.js";
+import { queueUpload } from "./queue.js";
 import { Result } from "./result.js";
-import { call, upload } from "./server.js";
+import { upload } from "./server.js";
+import { refreshStatus } from "./status.js";
 
-const LOST = "the connection ended before the text did";
+const LOST = "The connection ended before the text did. Try again once the page says Ready.";
 // Systems do not give every photograph a type.
 const IMAGE_NAME = /\.(heic|heif|avif|tiff?|webp|jfif)$/i;
+const STATUS_MS = 2000;
 
-let models = [];
+const options = new Options();
 let stopListening = null;
 
 async function connect() {
-  let [state, message] = ["ready", "Ready"];
-  try {
-    const { data } = await (await call("v1/models")).json();
-    showModels(data.filter((model) => model.id === model.root));
-    if (!(await fetch("readyz")).ok) [state, message] = ["waiting", "Warming up"];
-  } catch (error) {
-    [state, message] = ["failed", error.status === 401 ? "Needs a valid key" : "No connection"];
-  }
-  byId("status").dataset.state = state;
-  byId("status").textContent = message;
-}
-
-function showModels(served) {
-  if (JSON.stringify(served) === JSON.stringify(models)) return;
-  models = served;
-  for (const kind of ["speech", "vision"]) {
-    const names = models.filter((model) => model.kind === kind).map((model) => model.id);
-    byId(`${kind}-model`).replaceChildren(...names.map((name) => new Option(name, name)));
-    byId(`${kind}-model`).disabled = !names.length;
-  }
-  byId("prompt").disabled = byId("vision-model").disabled;
-  showAbilities();
-}
-
-const speechModel = () => models.find((model) => model.id === byId("speech-model").value);
-
-function languageOptions(codes, prefix = "") {
-  const choices = codes.map((code) => new Option(prefix + languageName(code), code));
-  return choices.sort((a, b) => a.text.localeCompare(b.text));
-}
-
-function showAbilities() {
-  const { languages = [], abilities = [] } = speechModel() ?? {};
-  const detect = abilities.includes("detect_language") ? [new Option("Detect", "")] : [];
-  byId("language").replaceChildren(...detect, ...languageOptions(languages));
-  byId("language").disabled = byId("language").length < 2;
-  showTasks();
+  const models = await refreshStatus();
+  if (models) options.offer(models);
   showMicrophone();
 }
 
-// Models translate from English or into it, and never between two other languages.
-function showTasks() {
-  const [source, chosen] = [byId("language").value, byId("task").value];
-  const offered = (code) => code !== source && (code === "en" || ["", "en"].includes(source));
-  const targets = (speechModel()?.target_languages ?? []).filter(offered);
-  byId("task").replaceChildren(new Option("Transcribe", ""), ...languageOptions(targets, "Into "));
-  byId("task").value = targets.includes(chosen) ? chosen : "";
-  byId("task").disabled = !targets.length;
+async function watchStatus() {
+  await connect();
+  for (;;) {
+    await sleep(STATUS_MS);
+    if (!document.hidden) await connect();
+  }
 }
-
-const speechOptions = () => ({
-  model: byId("speech-model").value,
-  language: byId("language").value,
-  target_language: byId("task").value,
-});
 
 async function isImage(file) {
   if (file.type.startsWith("image/") || IMAGE_NAME.test(file.name)) return true;
@@ -76,14 +37,35 @@ async function isImage(file) {
   return createImageBitmap(file).then(Boolean, () => false);
 }
 
-async function send(file) {
-  const image = await isImage(file);
-  const result = new Result(file.name, image ? "image" : "recording", file);
-  const caption = { model: byId("vision-model").value, prompt: byId("prompt").value, stream: true };
-  const [path, fields] = image
-    ? ["v1/images/captions", caption]
-    : ["page/transcribe", speechOptions()];
-  await upload(path, file, fields, result.signal, (event) => result.add(event)).then(
+async function sendAll(files) {
+  for (const file of [...files]) {
+    const kind = (await isImage(file)) ? "image" : "recording";
+    send(file, kind, options.read(kind));
+  }
+}
+
+function send(file, kind, chosen) {
+  const result = Result.create(file.name, kind, chosen, file);
+  allowRunningAgain(result);
+  const [path, fields] =
+    kind === "image"
+      ? ["v1/images/captions", { ...chosen, stream: true }]
+      : ["page/transcribe", { ...chosen, word_timestamps: true }];
+  const work = () => upload(path, file, fields, result.signal, (event) => result.add(event));
+  queueUpload(() => result.signal.aborted || run(result, work));
+  return result;
+}
+
+function allowRunningAgain(result) {
+  result.allowRunningAgain(
+    (kind, chosen) => options.copy(kind, chosen),
+    (...request) => send(...request).part(".name").focus(),
+  );
+}
+
+function run(result, work) {
+  result.begin();
+  return work().then(
     () => result.fail(LOST),
     (error) => result.fail(error.message),
   );
@@ -91,32 +73,30 @@ async function send(file) {
 
 async function toggleMicrophone() {
   if (stopListening) return stopListening.abort();
-  const result = new Result("Microphone", "live");
+  const chosen = options.read("live");
+  const result = Result.create("Microphone", "live", chosen);
   stopListening = new AbortController();
   showMicrophone();
-  await listen(result, speechOptions(), stopListening.signal).then(
-    () => result.fail(LOST),
-    (error) => result.fail(error.message),
-  );
+  await run(result, () => listen(result, chosen, stopListening.signal));
   stopListening = null;
   showMicrophone();
 }
 
 function showMicrophone() {
   const listening = Boolean(stopListening);
-  byId("microphone").disabled = !listening && !speechModel()?.abilities.includes("live");
+  byId("microphone").disabled = !listening && !options.speechModel?.abilities.includes("live");
   byId("microphone").setAttribute("aria-pressed", listening);
   byId("microphone").lastElementChild.textContent = listening ? "Stop" : "Speak";
 }
 
+byId("new").append(options.element);
+byId("new").onchange = showMicrophone;
 byId("choose").onclick = () => byId("files").click();
 byId("files").onchange = ({ target }) => {
-  [...target.files].forEach(send);
+  sendAll(target.files);
   target.value = "";
 };
 byId("microphone").onclick = toggleMicrophone;
-byId("speech-model").onchange = showAbilities;
-byId("language").onchange = showTasks;
 byId("key").onchange = () => Promise.all([connect(), refreshCache()]);
 
 document.ondragover = (event) => {
@@ -127,10 +107,10 @@ document.ondragleave = () => document.body.classList.remove("dragging");
 document.ondrop = (event) => {
   event.preventDefault();
   document.body.classList.remove("dragging");
-  [...event.dataTransfer.files].forEach(send);
+  sendAll(event.dataTransfer.files);
 };
-document.onpaste = (event) => [...event.clipboardData.files].forEach(send);
+document.onpaste = (event) => sendAll(event.clipboardData.files);
 
-connect();
-setInterval(() => document.hidden || connect(), 3000);
+watchStatus();
 watchCache();
+Result.restore().forEach(allowRunningAgain);

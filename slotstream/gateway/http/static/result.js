@@ -1,33 +1,61 @@
-// One request's card: provisional text first, replaced by segments as they become final.
+// One request's card. Its record holds all that is needed to show it again after a reload.
 
-import { byId, clock, fromTemplate, languageName, tint } from "./elements.js";
+import { byId, fromTemplate, say, sleep, tint } from "./elements.js";
+import { copy, save } from "./export.js";
+import { facts, heardSeconds } from "./facts.js";
+import { forget, keep, kept } from "./history.js";
+import { queueThumbnail } from "./queue.js";
+import { refusal } from "./server.js";
+import { makeThumbnail, showThumbnail } from "./thumbnail.js";
+import { Transcript } from "./transcript.js";
+
+const UNFINISHED = ["waiting", "sending", "running"];
+const RELOADED = "The page was reloaded before this had finished. Run it again for the whole text.";
+const NO_FILE = "A browser lets go of files at a reload. Open this one again to play it or run it.";
+const NO_RECORDING = "Speech from the microphone is not recorded, so it cannot be played.";
+const NO_ROOM = "The browser has no room to keep this over a reload. Save it, or remove others.";
+
+let lastId = 0;
 
 export class Result {
   #card = fromTemplate("result");
+  #transcript = new Transcript((selector) => this.part(selector));
   #aborter = new AbortController();
-  #drafts = new Map();
-  #segments = [];
-  #began = performance.now();
-  #model = "";
-  #kind;
+  #record;
+  #file;
+  #began;
+  #statedSeconds;
+  #leaving = false;
 
   /** `kind` is "recording", "image" or "live". */
-  constructor(name, kind, file) {
-    this.#kind = this.#card.dataset.kind = kind;
-    this.part(".name").textContent = name;
-    this.part(".cancel").onclick = () => {
-      this.#end("cancelled", "cancelled");
-      this.#aborter.abort();
-    };
-    this.part(".copy").onclick = () =>
-      navigator.clipboard.writeText(this.#segments.join(kind === "image" ? "\n" : "").trim());
-    if (file) {
-      // The server reads more formats than a browser does.
-      const preview = this.part(kind === "image" ? ".picture" : "audio");
-      preview.onload = preview.onloadedmetadata = () => (preview.hidden = false);
-      preview.src = URL.createObjectURL(file);
-    }
+  static create(name, kind, options, file) {
+    const record = { id: lastId + 1, name, size: file?.size, kind, options, segments: [] };
+    return new Result({ ...record, state: "waiting" }, file);
+  }
+
+  static restore() {
+    return kept().map((record) => new Result(record));
+  }
+
+  constructor(record, file) {
+    lastId = record.id;
+    this.#record = record;
+    this.#card.dataset.kind = record.kind;
+    this.#card.ariaLabel = this.part(".name").textContent = record.name;
+    this.#wireButtons();
+    this.#transcript.addSegments(record.segments, record.options.target_language);
+    if (record.request_id) tint(this.#card, record.request_id);
+    if (record.thumbnail) showThumbnail(this.part(".picture"), record.thumbnail);
+    if (file) this.#open(file);
+    else if (record.kind === "recording") this.#transcript.mute(NO_FILE);
+    else if (record.kind === "live") this.#transcript.mute(NO_RECORDING);
+    this.#show();
+    this.#showNotes();
     byId("results").prepend(this.#card);
+    // Browsers break off a page's requests between these two events.
+    for (const event of ["beforeunload", "pagehide"]) {
+      addEventListener(event, () => this.#keepUnfinished(), { signal: this.signal });
+    }
   }
 
   get signal() {
@@ -38,87 +66,174 @@ export class Result {
     return this.#card.querySelector(selector);
   }
 
+  /** `copyOptions` makes the form, and `send` takes the file, its kind and the new options. */
+  allowRunningAgain(copyOptions, send) {
+    const [button, form] = [this.part(".again"), this.part(".rerun")];
+    const toggle = () => (button.ariaExpanded = !(form.hidden = !form.hidden));
+    button.onclick = () => {
+      const { kind, options } = this.#record;
+      const choices = copyOptions(kind, options);
+      form.firstElementChild.replaceWith(choices.element);
+      this.part(".run").onclick = () => {
+        toggle();
+        send(this.#file, kind, choices.read(kind));
+      };
+      toggle();
+    };
+  }
+
+  /** Its turn has come. */
+  begin() {
+    this.#began = performance.now();
+    this.#record.state = "sending";
+    this.#show();
+  }
+
   add(event) {
-    const window = `${event.window}/${event.channel}`;
-    switch (event.type) {
+    if (!this.#unfinished) return;
+    const { type, stated_seconds, ...fields } = event;
+    const record = this.#record;
+    this.#leaving = false;
+    this.#statedSeconds ??= stated_seconds;
+    switch (type) {
       case "started":
-        this.#model = event.model;
+        Object.assign(record, fields, { state: "running" });
         tint(this.#card, event.request_id);
-        this.part(".facts").textContent =
-          `${event.model} · ${this.#kind === "live" ? "listening" : "decoding"}`;
         break;
       case "delta":
-        this.#drafts.set(window, (this.#drafts.get(window) ?? "") + event.text);
+        this.#transcript.addDraft(event);
         break;
       case "retract":
-        this.#drafts.delete(window);
+        this.#transcript.dropDraft(event);
         break;
       case "segment":
-        this.#drafts.delete(window);
-        this.#addSegment(event);
+        record.segments.push(fields);
+        this.#transcript.dropDraft(event);
+        this.#transcript.addSegments([fields], record.options.target_language);
         break;
       case "done":
-        this.#finish(event);
-        break;
+        Object.assign(record, { done: fields, took: (performance.now() - this.#began) / 1000 });
+        return this.#end("done");
       case "error":
-        this.fail(event.error.message);
+        return this.fail(refusal(event.error).message);
     }
-    this.#showDrafts();
+    this.#show();
   }
 
   /** Does nothing once the request has ended. */
   fail(message) {
-    if (this.#card.dataset.state !== "running") return;
-    this.#note("error", message);
-    this.#end("failed", "failed");
+    if (!this.#unfinished) return;
+    this.#record.error = this.#leaving ? RELOADED : message;
+    this.#end(this.#leaving ? "interrupted" : "failed");
   }
 
-  #addSegment({ start, text }) {
-    this.#segments.push(text);
-    const line = fromTemplate("line");
-    const [time, words] = line.children;
-    time.textContent = clock(start);
-    time.disabled = this.#kind !== "recording";
-    time.onclick = () => Object.assign(this.part("audio"), { currentTime: start }).play();
-    words.textContent = text.trim();
-    this.#following(() => this.part(".final").append(line));
+  get #unfinished() {
+    return UNFINISHED.includes(this.#record.state);
   }
 
-  #showDrafts() {
-    const inOrder = [...this.#drafts].sort(([a], [b]) => parseInt(a) - parseInt(b));
-    const draft = this.part(".draft");
-    this.#following(() => {
-      draft.lastElementChild.textContent = inOrder.map(([, text]) => text.trim()).join(" ");
-      draft.hidden = this.#card.dataset.state !== "running";
+  #wireButtons() {
+    this.part(".cancel").onclick = () => {
+      this.#end("cancelled");
+      this.#aborter.abort();
+      this.part(".remove").focus();
+    };
+    this.part(".remove").onclick = (event) => event.detail > 1 || this.#remove();
+    this.#onHandOver(this.part(".copy"), "Not copied.", async (button) => {
+      await copy(this.#record);
+      button.textContent = "Copied";
+      await sleep(1200);
+      button.textContent = "Copy";
     });
+    for (const button of this.#card.querySelectorAll("[data-format]")) {
+      this.#onHandOver(button, "Not saved.", () => save(this.#record, button.dataset.format));
+    }
+    const chooser = this.part(".chooser");
+    this.part(".reopen").onclick = () => chooser.click();
+    chooser.onchange = () => {
+      const [file] = chooser.files;
+      const same = file.size === this.#record.size;
+      const other = `That is another file. Choose ${this.#record.name}.`;
+      say(this.part(".trouble"), same ? "" : other);
+      if (same) this.#open(file);
+      chooser.value = "";
+      this.#show();
+    };
   }
 
-  /** Keeps the newest text in view, unless the reader has scrolled up. */
-  #following(change) {
-    const text = this.part(".text");
-    const atEnd = text.scrollHeight - text.scrollTop - text.clientHeight < 24;
-    change();
-    if (atEnd) text.scrollTop = text.scrollHeight;
+  #onHandOver(button, failure, action) {
+    button.onclick = async () => {
+      if (button.ariaBusy) return;
+      button.ariaBusy = true;
+      say(this.part(".trouble"), "");
+      await action(button).catch(({ message }) => say(this.part(".trouble"), `${failure} ${message}`));
+      button.ariaBusy = null;
+    };
   }
 
-  #finish({ language, duration, warnings }) {
-    for (const warning of warnings) this.#note("warning", warning);
-    if (!this.#segments.length) this.#note("note", "No speech was heard.");
-    const took = `${((performance.now() - this.#began) / 1000).toFixed(1)} s`;
-    const time = { image: took, live: clock(duration), recording: `${clock(duration)} in ${took}` };
-    const facts = [this.#model, language && languageName(language), time[this.#kind]];
-    this.#end("done", facts.filter(Boolean).join(" · "));
+  #open(file) {
+    this.#file = file;
+    if (this.#record.kind === "recording") this.#transcript.load(file);
+    // An image that has no thumbnail gets no caption either, and that failure gives the cause.
+    else if (!this.#record.thumbnail) queueThumbnail(() => this.#addThumbnail()).catch(() => {});
   }
 
-  #note(className, textContent) {
-    const note = Object.assign(document.createElement("p"), { className, textContent });
-    this.part(".notes").append(note);
+  async #addThumbnail() {
+    if (this.signal.aborted) return;
+    this.#record.thumbnail = await makeThumbnail(this.#file);
+    showThumbnail(this.part(".picture"), this.#record.thumbnail);
+    if (!this.#unfinished && this.#card.isConnected) this.#keep();
   }
 
-  #end(state, facts) {
-    this.#card.dataset.state = state;
-    this.part(".facts").textContent = facts;
-    this.part(".cancel").hidden = this.part(".draft").hidden = this.part(".level").hidden = true;
-    this.part(".copy").hidden = !this.#segments.length || !navigator.clipboard;
+  #end(state) {
+    this.#record.state = state;
+    this.#show();
+    this.#showNotes();
+    this.#keep();
+  }
+
+  #keep() {
+    if (!keep(this.#record)) say(this.part(".trouble"), NO_ROOM);
+  }
+
+  #keepUnfinished() {
+    this.#leaving = true;
+    if (this.#unfinished) keep({ ...this.#record, state: "interrupted", error: RELOADED });
+  }
+
+  #remove() {
+    forget(this.#record);
+    this.#aborter.abort();
+    for (const media of ["audio", ".picture"]) URL.revokeObjectURL(this.part(media).src);
+    this.#card.remove();
+  }
+
+  #show() {
+    const record = this.#record;
+    const total = this.#statedSeconds ?? this.#transcript.seconds;
+    this.#card.dataset.state = record.state;
+    say(this.part(".facts"), facts(record, total));
+    const shown = {
+      progress: record.state === "running" && total,
+      ".cancel": this.#unfinished,
+      ".remove": !this.#unfinished,
+      ".actions": !this.#unfinished,
+      ".export": record.segments.length,
+      ".again": this.#file,
+      ".reopen": !this.#file && record.kind !== "live",
+    };
+    for (const [selector, show] of Object.entries(shown)) this.part(selector).hidden = !show;
+    if (total) this.part("progress").value = heardSeconds(record) / total;
+    if (!this.#unfinished) this.part(".draft").hidden = this.part(".level").hidden = true;
+  }
+
+  #showNotes() {
+    const { done, error, segments } = this.#record;
+    const notes = (done?.warnings ?? []).map((warning) => ["warning", warning]);
+    if (done && !segments.length) notes.push(["note", "No speech was heard."]);
+    if (error) notes.push(["error", error]);
+    for (const [className, textContent] of notes) {
+      const note = Object.assign(document.createElement("p"), { className, textContent });
+      this.part(".notes").append(note);
+    }
   }
 }
