@@ -29,7 +29,8 @@ demo: install
 test: lint system-packages $(AGENTS)
 	$(PYTEST) -m 'not gpu and not slow' $(PYTEST_ARGS)
 
-test-all: lint system-packages $(AGENTS)
+test-all: lint $(AGENTS)
+	@.ci/system-packages --slow
 	$(PYTEST) $(PYTEST_ARGS)
 
 lint: install

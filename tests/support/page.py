@@ -2,6 +2,8 @@
 
 from playwright.sync_api import expect
 
+from tests.support.stack import eventually
+
 # The browsers resolve it to loopback. A page there is not a secure context, as 127.0.0.1 is.
 HOST_NAME = "studio.test"
 
@@ -32,6 +34,17 @@ def enter_key(page, key):
 
 def saved(card, label):
     """Returns the name and the text of the file that the button saves."""
+    button = card.get_by_role("button", name=label, exact=True)
+    if folder := getattr(card.page.context.browser, "downloads", None):
+        button.click()  # Playwright does not hear of Firefox's downloads.
+        (file,) = eventually(lambda: _complete(folder))
+        text = file.read_text()
+        file.unlink()
+        return file.name, text
     with card.page.expect_download() as download:
-        card.get_by_role("button", name=label, exact=True).click()
+        button.click()
     return download.value.suggested_filename, download.value.path().read_text()
+
+
+def _complete(folder):
+    return [path for path in folder.iterdir() if path.suffix != ".part" and path.stat().st_size]

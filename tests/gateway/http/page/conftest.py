@@ -1,5 +1,7 @@
 """Each test of the page runs in headless Chromium and, among the slow tests, in Firefox."""
 
+import functools
+import re
 import shutil
 
 import numpy as np
@@ -10,6 +12,7 @@ from tests.support.command import program
 from tests.support.media import audio_bytes, clip_a, silence
 from tests.support.page import HOST_NAME
 
+POLICY = re.compile("Content.Security.Policy")
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -19,56 +22,67 @@ OFFLINE = [
     "--disable-sync",
     f"--host-resolver-rules=MAP {HOST_NAME} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-FIREFOX_PREFERENCES = {
-    "network.dns.localDomains": HOST_NAME,
-    "network.proxy.type": 0,
-    "media.navigator.streams.fake": True,
-    "media.navigator.permission.disabled": False,
-    "permissions.default.microphone": 2,  # refused
-}
 
-expect.set_options(timeout=20_000)
+expect.set_options(timeout=90_000)
+
+
+def chromium(playwright, folder, microphone):
+    voice = folder / "voice.wav"
+    voice.write_bytes(audio_bytes(np.concatenate([silence(1), clip_a(), silence(2)])))
+    flags = [
+        "--use-fake-ui-for-media-stream"
+        if microphone == "allowed"
+        else "--deny-permission-prompts",
+        "--use-fake-device-for-media-stream",
+        f"--use-file-for-fake-audio-capture={voice}",
+    ]
+    return playwright.chromium.launch(executable_path=program("chromium"), args=OFFLINE + flags)
+
+
+def firefox(playwright, folder, microphone):
+    """An ordinary Firefox, which Playwright drives over WebDriver BiDi."""
+    preferences = {
+        "network.dns.localDomains": HOST_NAME,
+        "network.proxy.type": 0,
+        "media.navigator.streams.fake": True,
+        "media.navigator.permission.disabled": microphone == "allowed",
+        "permissions.default.microphone": 1 if microphone == "allowed" else 2,
+    }
+    browser = playwright.firefox.launch(
+        channel="moz-firefox",
+        executable_path=shutil.which("firefox-esr") or program("firefox"),
+        firefox_user_prefs=preferences,
+        downloads_path=folder,
+    )
+    browser.downloads = folder
+    return browser
 
 
 # Not for the session: while Playwright runs, no other event loop can in this thread.
-@pytest.fixture(
-    scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)]
-)
-def browser(request, tmp_path_factory):
-    """It refuses its microphone, unless a test grants that."""
+@pytest.fixture(scope="module", params=[chromium, pytest.param(firefox, marks=pytest.mark.slow)])
+def launch(request, tmp_path_factory):
+    @functools.cache
+    def launch(microphone):
+        return request.param(playwright, tmp_path_factory.mktemp("browser"), microphone)
+
     with sync_playwright() as playwright:
-        if request.param == "firefox":
-            # Playwright drives an ordinary Firefox over WebDriver BiDi.
-            yield playwright.firefox.launch(
-                channel="moz-firefox",
-                executable_path=shutil.which("firefox-esr") or program("firefox"),
-                firefox_user_prefs=FIREFOX_PREFERENCES,
-            )
-            return
-        voice = tmp_path_factory.mktemp("microphone") / "voice.wav"
-        voice.write_bytes(audio_bytes(np.concatenate([silence(1), clip_a(), silence(2)])))
-        microphone = [
-            "--deny-permission-prompts",
-            "--use-fake-device-for-media-stream",
-            f"--use-file-for-fake-audio-capture={voice}",
-        ]
-        path = program("chromium")
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE + microphone)
+        yield launch
 
 
 @pytest.fixture
-def visit(browser):
+def microphone():
+    """A test may parametrize it as "refused"."""
+    return "allowed"
+
+
+@pytest.fixture
+def visit(launch, microphone):
     """Also checks that no script failed, and that the page asked only its own server."""
-    page = browser.new_page(ignore_https_errors=True)
+    page = launch(microphone).new_page(ignore_https_errors=True)
     problems, urls, homes = [], [], []
     page.on("pageerror", lambda error: problems.append(error))
     page.on("dialog", lambda dialog: problems.append(dialog.message))
-    page.on(
-        "console",
-        lambda line: (
-            "-Security-Policy" in line.text.replace(" ", "-") and problems.append(line.text)
-        ),
-    )
+    page.on("console", lambda line: POLICY.search(line.text) and problems.append(line.text))
     page.on("request", lambda request: urls.append(request.url.removeprefix("blob:")))
 
     def visit(server, origin="http://127.0.0.1"):

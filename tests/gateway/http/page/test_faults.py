@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.calls import clip
@@ -65,6 +66,7 @@ def test_a_drain_is_told_from_warming_up(visit, serve):
     assert error(page) == "The server is shutting down. Try again once the page says Ready."
 
 
+@pytest.mark.parametrize("microphone", ["refused"])
 def test_a_refused_microphone_says_where_to_allow_it(visit, speech_server):
     page = visit(speech_server)
     page.click("#microphone")

@@ -1,16 +1,26 @@
 """Sending files and speech from the page, and the options that it offers."""
 
+import base64
 import dataclasses
 import re
 
 import numpy as np
-import pytest
 from playwright.sync_api import expect
 
 from tests.support.media import PHOTO, SPEECH, audio_bytes, clip_a, silence
 from tests.support.page import choose, field, finished, saved
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+SPEAK = """(wav) => {
+    navigator.mediaDevices.getUserMedia = async () => {
+        const context = new AudioContext();
+        const bytes = Uint8Array.from(atob(wav), (character) => character.charCodeAt(0));
+        const buffer = await context.decodeAudioData(bytes.buffer);
+        const voice = new AudioBufferSourceNode(context, { buffer, loop: true });
+        voice.start();
+        return voice.connect(context.createMediaStreamDestination()).stream;
+    };
+}"""
 
 
 def test_a_dropped_recording_is_transcribed_and_its_name_stays_text(visit, speech_server):
@@ -144,11 +154,11 @@ def test_a_translation_is_labelled_and_runs_again_with_other_options(
     expect(field(page, "task")).to_have_value("en")
 
 
-def test_speech_from_the_microphone_appears_while_it_is_spoken(visit, browser, speech_server):
-    if browser.browser_type.name == "firefox":
-        pytest.skip("Firefox cannot play a file into its fake microphone")
+def test_speech_from_the_microphone_appears_while_it_is_spoken(visit, speech_server):
     page = visit(speech_server)
-    page.context.grant_permissions(["microphone"])
+    if page.context.browser.browser_type.name == "firefox":  # Its fake microphone only hums.
+        voice = audio_bytes(np.concatenate([silence(1), clip_a(), silence(2)]))
+        page.evaluate(SPEAK, base64.b64encode(voice).decode())
     field(page, "language").select_option("en")
     page.click("#microphone")
     expect(page.locator(".final")).to_contain_text(re.compile("morning|train|station"))

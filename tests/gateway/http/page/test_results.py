@@ -41,7 +41,7 @@ def test_a_transcript_is_saved_and_copied_over_plain_http_at_a_host_name(visit, 
     assert page.input_value("#key").split() == text
 
 
-def test_the_page_works_over_tls_and_stores_no_key(visit, browser, stack, tmp_path):
+def test_the_page_works_over_tls_and_stores_no_key(visit, stack, tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN={HOST_NAME}".split()
     subprocess.run([program("openssl"), *request, "-out", cert, "-keyout", key], check=True)
@@ -58,7 +58,6 @@ def test_the_page_works_over_tls_and_stores_no_key(visit, browser, stack, tmp_pa
         assert "morning" in stored
         assert "sesame" not in stored
 
-        page.context.grant_permissions(["microphone"])
         page.click("#microphone")
         expect(card.locator(".facts")).to_contain_text("listening")
         page.click("#microphone")
