@@ -138,6 +138,10 @@ class Gateway:
     def draining(self) -> bool:
         return self._admission.draining
 
+    async def changed(self) -> None:
+        """Returns at the next news of a replica or a model."""
+        await self._router.changed()
+
     def serves(self, kind: str) -> bool:
         """Whether some model of this kind would take a request now."""
         return any(self._takes_requests(m) for m in self._registry.served() if m.spec.kind == kind)

@@ -177,6 +177,17 @@ class HttpServer(uvicorn.Server):
                 ws_ping_timeout=settings.replica_timeout + 30,
             )
         )
+        self._stopping = asyncio.Event()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    async def main_loop(self) -> None:
+        """Renews the Date header each second. uvicorn's own would wake ten times as often."""
+        while not self._stopping.is_set():
+            await self.on_tick(0)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), 1)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -24,7 +24,7 @@ from slotstream_protos.transport import listen
 log = logging.getLogger(__name__)
 
 _EXCHANGE_INTERVAL = 0.5
-_HEALTH_INTERVAL = 0.1
+_UNREADY_INTERVAL = 0.1
 # For the last events of ended requests to reach their clients.
 _DELIVERY_SECONDS = 2.0
 _JOIN_SECONDS = 10.0
@@ -109,8 +109,8 @@ class RunningGateway:
 
     async def drain(self) -> None:
         """Refuses new requests, and gives the running ones `drain_timeout` seconds to finish."""
-        await self.gateway.drain(self.gateway.settings.drain_timeout)
-        await self._report_health()
+        draining = self.gateway.drain(self.gateway.settings.drain_timeout)
+        await asyncio.gather(draining, self._report_health())
 
     async def stop(self) -> None:
         """Ends whatever still runs with UNAVAILABLE."""
@@ -122,7 +122,7 @@ class RunningGateway:
             loop.cancel()
         await asyncio.wait(self._loops)
         await self._report_health()
-        self._http.should_exit = True
+        self._http.stop()
         await asyncio.gather(self._grpc.stop(_DELIVERY_SECONDS), asyncio.wait([self._http_task]))
         await self._extras.aclose()
         if self._peer_server:
@@ -160,7 +160,7 @@ class RunningGateway:
             except Exception:  # Were this loop to end, no replica would ever be replaced.
                 log.exception("the directory could not be read")
             await self._return_memory_when_idle()
-            await asyncio.sleep(_EXCHANGE_INTERVAL if self._ready.is_set() else _HEALTH_INTERVAL)
+            await asyncio.sleep(_EXCHANGE_INTERVAL if self._ready.is_set() else _UNREADY_INTERVAL)
 
     async def _return_memory_when_idle(self) -> None:
         memory = self.gateway.budgets.memory
@@ -175,7 +175,7 @@ class RunningGateway:
     async def _keep_reporting(self) -> None:
         while True:
             await self._report_health()
-            await asyncio.sleep(_HEALTH_INTERVAL)
+            await self.gateway.changed()
 
     async def _report_health(self) -> None:
         ready = self.gateway.ready

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 ANSWER_SECONDS = 3.0
 _PROBE_SECONDS = 10.0
 _PROBE_INTERVAL = 1.0
+_IDLE_INTERVALS = 5
 
 _Answer = TypeVar("_Answer")
 
@@ -59,11 +60,12 @@ class ReplicaClient:
         self._encoder = connect(EncoderStub, record.encoder_address, token)
         self._decoder = connect(DecoderStub, record.decoder_address, token)
         self._links = self._cache, self._encoder, self._decoder
-        # At most a second old. `ready` says whether all three services answered.
+        # A second old at most, or five if idle. `ready`: whether all three services answered.
         self.stats = ReplicaStats(replica=record.replica, model=record.model)
         # One for each lease that this gateway holds or waits for here; it breaks that lease.
         self.holders: set[Callable[[], None]] = set()
         self._on_change = on_change
+        self._used = False  # since the last probe
         self._suspected = asyncio.Event()
         self._watcher = spawn(self._watch(), f"the health check of {self.name}", lambda _: None)
 
@@ -81,6 +83,7 @@ class ReplicaClient:
         self._suspected.set()
 
     def lease(self, request: cache_pb2.LeaseRequest) -> AsyncGenerator[cache_pb2.Granted, None]:
+        self._used = True
         return self._cache.stream("Lease", request)
 
     def encode(self, request: encoder_pb2.EncodeRequest) -> Awaitable[encoder_pb2.EncodeResponse]:
@@ -99,6 +102,7 @@ class ReplicaClient:
         return self._cache.call("ListSlots", request)
 
     def evict(self, request: cache_pb2.EvictRequest) -> Awaitable[admin_pb2.EvictSlotsResponse]:
+        self._used = True
         return self._cache.call("Evict", request)
 
     async def read_stats(self, timeout: float | None = None) -> ReplicaStats:
@@ -132,6 +136,13 @@ class ReplicaClient:
             if suspected:  # Answers to a probe that began before the failure prove nothing.
                 self._suspected.clear()
             self._on_change()
+            await self._rest()
+
+    async def _rest(self) -> None:
+        """Waits until the next probe, which is longer while the replica does nothing."""
+        self._used = bool(self.holders or self.stats.cache.cross_slots.leased or not self.stats.ready)
+        for _ in range(_IDLE_INTERVALS):
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PROBE_INTERVAL):
-                    await self._suspected.wait()
+                await asyncio.wait_for(self._suspected.wait(), _PROBE_INTERVAL)
+            if self._used or self._suspected.is_set():
+                return

@@ -118,7 +118,7 @@ class _LogBuffer(logging.Handler):
 
     async def read(self) -> list[Line]:
         """Returns the unread lines, or after a while none: the reader may have died."""
-        await asyncio.to_thread(self._written.wait, 5.0)
+        await asyncio.to_thread(self._written.wait, 30.0)
         self._written.clear()
         return [self._lines.popleft() for _ in range(len(self._lines))]
 

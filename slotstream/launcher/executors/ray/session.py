@@ -41,6 +41,21 @@ _PRIVATE_CONFIG = {
     "enable_metrics_collection": False,
     # Ray would kill an actor whenever other programs fill the machine's memory.
     "memory_monitor_refresh_ms": 0,
+    # Timers that serve dashboards, other nodes and large objects would keep an idle server awake.
+    "task_events_report_interval_ms": 0,
+    "event_stats": False,
+    "debug_dump_period_milliseconds": 0,
+    "raylet_report_resources_period_milliseconds": 1000,
+    "gcs_pull_resource_loads_period_milliseconds": 60_000,
+    "report_worker_backlog_interval_ms": 60_000,
+    "raylet_check_gc_period_milliseconds": 60_000,
+    "local_fs_monitor_interval_ms": 60_000,
+    "kill_idle_workers_interval_ms": 5000,
+    "io_context_event_loop_lag_collection_interval_ms": -1,
+    "io_context_monitor_probe_interval_ms": 60_000,
+    "get_check_signal_interval_milliseconds": 1000,
+    "core_worker_internal_heartbeat_ms": 10_000,
+    "ray_events_report_interval_ms": 60_000,
 }
 # Every process of a private Ray inherits this variable, by which the janitor finds it.
 _MARK = "RAY_TMPDIR"
@@ -141,16 +156,18 @@ def free_resources() -> dict[str, dict[str, float]]:
 
 
 def _start(folder: str, gpus: int) -> None:
+    from ray._private import utils
     from ray._private.node import Node
-    from ray._private.utils import get_num_cpus
 
     # Nothing is autoscaled and Ray's logs are not shown, so these would only cost memory and time.
     for starter in ("start_monitor", "start_log_monitor"):
         setattr(Node, starter, lambda _: None)
+    # Ray's agent then loads nothing of the dashboard, whose reporters poll.
+    utils.get_dashboard_dependency_error = ImportError
     try:
         _init(
             address="local",
-            num_cpus=max(1, min(int(get_num_cpus()), usable_cores())),
+            num_cpus=max(1, min(int(utils.get_num_cpus()), usable_cores())),
             num_gpus=gpus,
             include_dashboard=False,
             object_store_memory=80 << 20,
