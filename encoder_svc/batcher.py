@@ -134,5 +134,11 @@ class Batcher:
         """Returns a function that waits until the slots are written."""
         if good := [attachment for attachment in work if not attachment.revoked]:
             windows = [work[attachment].window for attachment in good]
-            self._runner.launch(windows, [attachment.cross_slot for attachment in good], pause)
+
+            def pause_if_wanted() -> None:
+                # The daemon kills a writer that holds a revoked slot for long.
+                if not any(attachment.revoked for attachment in good):
+                    pause()
+
+            self._runner.launch(windows, [each.cross_slot for each in good], pause_if_wanted)
         return self._runner.runtime.record_event()

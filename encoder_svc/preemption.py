@@ -20,7 +20,7 @@ _LONGEST_PAUSE = 0.5
 
 
 @dataclass(eq=False)
-class _Pass:
+class _EncoderPass:
     priority: Priority
     run: Callable[[Callable[[], None]], Any]
     result: Future[Any] = field(default_factory=Future)
@@ -29,7 +29,7 @@ class _Pass:
 class PreemptibleThread:
     def __init__(self, thread: Executor) -> None:
         self._thread = thread
-        self._waiting: list[_Pass] = []
+        self._waiting: list[_EncoderPass] = []
         self._yield_to = Priority.LOW
         self._changed = threading.Condition()
 
@@ -44,12 +44,12 @@ class PreemptibleThread:
     ) -> Future[Result]:
         """Runs `run(pause)`, which calls `pause` wherever it may be interrupted."""
         with self._changed:
-            self._waiting.append(work := _Pass(priority, run))
+            self._waiting.append(work := _EncoderPass(priority, run))
             self._changed.notify()
         self._thread.submit(self._run, work)
         return work.result
 
-    def _run(self, work: _Pass) -> None:
+    def _run(self, work: _EncoderPass) -> None:
         with self._changed:
             if work not in self._waiting:  # It has run in another's pause.
                 return

@@ -95,7 +95,9 @@ class ModelEntry(BaseModel):
             named = "=" in value and not Path(value).is_dir()
             value = {"name": name, "source": source} if named else {"source": value}
         if isinstance(value, Mapping) and isinstance(source := value.get("source", 0), str):
-            return {"name": PurePath(source).name or Path.cwd().name, **value}
+            local = source.startswith((".", "/", "~")) or Path(source).is_dir()
+            path = source if local else source.partition("@")[0]
+            return {"name": PurePath(path).name or Path.cwd().name, **value}
         return value
 
 

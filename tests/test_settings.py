@@ -157,3 +157,8 @@ def test_settings_travel_by_pickle_and_print_no_secret():
     settings = Settings(api_keys="s3cret-1", admin_key="s3cret-2", redis_url="redis://:s3cret@h")
     assert pickle.loads(pickle.dumps(settings)) == settings
     assert "s3cret" not in f"{settings} {settings!r}"
+
+
+def test_a_revision_is_no_part_of_a_models_name():
+    models = Settings(models=["lab/swedish@refs/pr/1", "./runs/swedish@2"]).models
+    assert [model.name for model in models] == ["swedish", "swedish@2"]

@@ -19,7 +19,7 @@ if [ "${KEEP_COMPILER:-0}" = 1 ]; then
 fi
 
 python3 -m venv $prefix
-$prefix/bin/pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
+$prefix/bin/pip install --no-deps ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 # From a copy, because pip builds in place and the checkout is read-only.
 copy=$(mktemp -d)
 cp -r "$checkout"/{LICENSE,README.md,pyproject.toml} "$copy"

@@ -158,6 +158,13 @@ class Gateway:
             journal.log_rejection(call, caller, status)
         return status
 
+    def note_socket_failure(self, call: str, caller: Caller, error: Exception) -> SlotstreamError:
+        """The same for a socket, for which it is no failure to be closed or left idle."""
+        ends = grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED
+        if isinstance(error, SlotstreamError) and error.code in ends:
+            return error
+        return self.note_failure(call, caller, error)
+
     async def metrics_text(self) -> str:
         # Gateways that share their ports are children of the launcher, and any other is part of it.
         root = os.getppid() if self._folder else os.getpid()

@@ -129,7 +129,7 @@ def add_grpc_port(server: grpc.aio.Server, settings: Settings, *, shared: bool) 
 
 def _timed_protocol(seconds: float) -> type[asyncio.Protocol]:
     class TimedProtocol(H11Protocol):
-        """Closes a connection whose request's head takes too long, which uvicorn waits for."""
+        """Closes a connection that trickles a head, or a refused body. uvicorn would wait."""
 
         _timer: asyncio.TimerHandle | None = None
 
@@ -139,7 +139,9 @@ def _timed_protocol(seconds: float) -> type[asyncio.Protocol]:
 
         def data_received(self, data: bytes) -> None:
             super().data_received(data)
-            self._time_head(self.conn.their_state is h11.IDLE and bool(self.conn.trailing_data[0]))
+            ours, theirs = self.conn.our_state, self.conn.their_state
+            refused = ours is h11.DONE and theirs is h11.SEND_BODY
+            self._time_head(refused or (theirs is h11.IDLE and bool(self.conn.trailing_data[0])))
 
         def connection_lost(self, exc: Exception | None) -> None:
             self._time_head(False)

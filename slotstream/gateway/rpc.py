@@ -84,11 +84,11 @@ class _ServerCall:
 
     async def whole(self, field: str) -> tuple[Any, AsyncIterator[bytes], int]:
         """The options, media and size of a one-message call, which is not kept while it queues."""
-        memory, ticket = self.gateway.budgets.memory, Ticket(client=self.caller.client)
+        memory, ticket = self.gateway.budgets.memory.brief, Ticket(client=self.caller.client)
         async with self.gateway.reserve(self._kind, self.caller):
             with contextlib.ExitStack() as held:
                 # Its size is known only once all of it is here. A slow sender is not waited for.
-                await memory.take(min(uploads.MAX_MESSAGE_BYTES, memory.total // 8), ticket, held)
+                await memory.take(min(uploads.MAX_MESSAGE_BYTES, memory.total // 4), ticket, held)
                 held.callback(
                     asyncio.get_running_loop().call_later(_ROOM_SECONDS, held.close).cancel
                 )

@@ -159,14 +159,9 @@ class RunningGateway:
                 await self.gateway.exchange(self.directory, self._peer_address)
             except Exception:  # Were this loop to end, no replica would ever be replaced.
                 log.exception("the directory could not be read")
-            await self._return_memory_when_idle()
+            if self.gateway.budgets.memory.burst_has_ended(_WORTH_RETURNING):
+                await asyncio.to_thread(return_freed_memory)
             await asyncio.sleep(_EXCHANGE_INTERVAL if self._ready.is_set() else _UNREADY_INTERVAL)
-
-    async def _return_memory_when_idle(self) -> None:
-        memory = self.gateway.budgets.memory
-        if memory.used < memory.peak // 8 and memory.peak > _WORTH_RETURNING:
-            memory.peak = memory.used
-            await asyncio.to_thread(return_freed_memory)
 
     def _break(self, cause: str) -> None:
         if not self.broken.done():

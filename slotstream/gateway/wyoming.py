@@ -19,7 +19,7 @@ from slotstream.client.options import live_config, transcribe_options
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.auth import Caller
 from slotstream.gateway.core import Gateway
-from slotstream.gateway.requests.results import collect_transcript, status_of
+from slotstream.gateway.requests.results import collect_transcript
 from slotstream.gateway.requests.tasks import cancel
 from slotstream.gateway.requests.uploads import MAX_APPEND_BYTES, stalled
 
@@ -91,7 +91,7 @@ class _WyomingConnection:
             with self._gateway.open_socket():
                 await self._serve()
         except Exception as failure:
-            error = status_of(failure, "a Wyoming connection")
+            error = self._gateway.note_socket_failure("Wyoming", self._caller, failure)
         with contextlib.suppress(SlotstreamError, OSError):
             async with asyncio.timeout(_CLOSING_SECONDS):
                 if error.code != grpc.StatusCode.CANCELLED:

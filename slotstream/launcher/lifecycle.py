@@ -47,6 +47,10 @@ class ModelLifecycle:
             unused = min(now - self._warm_at, *(demand.idle_seconds for demand in demands))
             self.wanted &= unused < self._idle_unload
 
+    def adopt(self) -> None:
+        """Keeps the replicas that an earlier supervisor left, until the gateways say otherwise."""
+        self.wanted = self.running = True
+
     def note_warm(self, now: float) -> None:
         self._warm_at, self._failure, self._served_before = now, "", True
 

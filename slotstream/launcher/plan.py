@@ -1,5 +1,6 @@
 """Decides which replicas share a device, and what each gets of it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ class PlacementPlan:
     replicas: tuple[PlannedReplica, ...]
     resources: dict[str, float]  # what each bundle reserves in a cluster
     idle_unload: float | None = None  # seconds
+    node_timeout: float = math.inf  # how long a load on demand waits for a node with room
 
     @property
     def bundles(self) -> int:
@@ -72,8 +74,8 @@ def place_on(
 ) -> Place:
     """Gives a replica its part of a node with `cores`, on which the replicas `on_node` run."""
     # The models of one bundle use the same threads, so that one gets all when the other is idle.
-    bundles = [other.bundle for other in on_node]
-    threads = replica.config.threads or max(1, cores // len(set(bundles)))
+    bundles = {r.bundle for r in on_node if r.preload or r.config.name == replica.config.name}
+    threads = replica.config.threads or max(1, cores // len(bundles))
     config, bundle = replace(replica.config, threads=threads), replica.bundle
     loaded = [other.bundle for other in on_node if other.preload]
     if config.device == "cuda":

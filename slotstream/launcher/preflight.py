@@ -138,6 +138,7 @@ def make_plan(settings: Settings, gpus: int, nodes: int = 1) -> PlacementPlan:
         tuple(replace(each, preload=each.config.name in loaded) for each in replicas),
         {"CPU": cpus} if on_cpu else {"GPU": 1},
         settings.idle_unload,
+        settings.node_timeout,
     )
 
 
@@ -149,6 +150,8 @@ def plan_for_machine(settings: Settings) -> tuple[Settings, PlacementPlan]:
         if any((model.replicas or settings.replicas) > 1 for model in settings.listed_models):
             raise StartupError("--executor thread uses one GPU; for more, use --executor process")
         gpus = 1
+    # Its weights are downloaded when it is loaded, perhaps weeks later, and must fit its config.
+    settings = settings.model_copy(update={"loadable": tuple(map(_pinned, settings.loadable))})
     plan = make_plan(settings, gpus)
     fetch_models(settings, weights=True)
     return settings, plan

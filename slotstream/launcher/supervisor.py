@@ -92,6 +92,7 @@ class SupervisedModel:
         self.replicas = [SupervisedReplica(each, context) for each in planned]
         idle_unload = context.executor.plan.idle_unload
         self.lifecycle = ModelLifecycle(preload=planned[0].preload, idle_unload=idle_unload)
+        self._node_timeout = context.executor.plan.node_timeout
         self._published = context.changed
         self._decided = asyncio.Event()
         self._withdrawn = False
@@ -133,8 +134,11 @@ class SupervisedModel:
 
     async def _watch_load(self) -> None:
         """Returns only if a load on demand fails. One at the start ends the server instead."""
+        deadline = time.monotonic() + self._node_timeout
         while not any(replica.ready for replica in self.replicas):
             failure = next((replica.failure for replica in self.replicas if replica.failure), None)
+            if time.monotonic() > deadline and all(replica.waiting for replica in self.replicas):
+                failure = f"no node had room for it in {self._node_timeout:g} s (node_timeout)"
             if failure and self.lifecycle.on_demand:
                 logger.error("%s could not be loaded: %s", self.name, failure)
                 self.lifecycle.note_failure(failure)

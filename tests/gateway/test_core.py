@@ -87,7 +87,7 @@ def png_header(side):
 
 
 def wav_of(channels):
-    samples = bytes(2 * channels * 1_600)
+    samples = bytes(2 * channels * 160_000)
     shape = struct.pack("<IHHIIHH", 16, 1, channels, 16_000, 32_000 * channels, 2 * channels, 16)
     body = b"WAVEfmt " + shape + b"data" + struct.pack("<I", len(samples)) + samples
     return b"RIFF" + struct.pack("<I", len(body)) + body

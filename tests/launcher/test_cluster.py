@@ -102,6 +102,12 @@ def test_both_replicas_take_work_from_both_gateways_on_nodes_of_their_own(cluste
     assert_sound(cluster.first, cluster.second, cluster.short)
 
 
+def test_the_gateways_ask_the_autoscaler_for_a_node_each(cluster):
+    groups = cluster.nodes.global_state.placement_group_table().values()
+    [group] = (group for group in groups if group["name"].endswith("gateways"))
+    assert (group["strategy"], len(group["bundles"])) == ("STRICT_SPREAD", 2)
+
+
 def test_a_second_service_is_refused_and_harms_nothing(cluster):
     assert "already runs" in the_error(slotstream("serve", *TINY, "--detach"))
     assert_sound(cluster.first, cluster.second, cluster.short)

@@ -54,3 +54,11 @@ def test_the_requests_that_a_failed_load_will_end_do_not_start_another():
 def test_a_restarted_supervisor_learns_from_the_gateways_what_was_ordered():
     assert not wanted(warm(), (Order(7, False), 0, 0))
     assert wanted(ModelLifecycle(preload=False, idle_unload=None), (Order(7, True), 0, 0))
+
+
+def test_a_restarted_supervisor_keeps_a_model_that_was_loaded_on_demand():
+    model = ModelLifecycle(preload=False, idle_unload=60)
+    model.adopt()
+    assert wanted(model, (START, 0, 5))
+    model.note_warm(now=100)
+    assert not wanted(model, (START, 0, 65), now=160)

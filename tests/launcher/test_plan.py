@@ -1,5 +1,6 @@
 import os
 from collections import Counter
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -67,6 +68,12 @@ def test_cpu_replicas_split_the_memory_and_those_of_one_model_the_cores():
     replicas = spread(models(2, 2, device="cpu"), 1)
     assert {(place.config.threads, place.sharers) for place in places(replicas)} == {(4, 4)}
     assert places(replicas, cores=1)[0].config.threads == 1
+
+
+def test_a_model_that_is_only_loadable_takes_no_cores_from_a_loaded_one():
+    first, *others = spread(models(1, 4, device="cpu"), 1)
+    replicas = [first, *(replace(each, preload=False) for each in others)]
+    assert [place.config.threads for place in places(replicas)] == [8, 2, 2, 2, 2]
 
 
 def test_threads_that_were_asked_for_are_kept():

@@ -80,6 +80,8 @@ class Metrics:
         for model in models:  # Prometheus misses the first increase of a series that is new.
             for per_model in self.audio_seconds, self.tokens, self.fallbacks, self.retries:
                 per_model.labels(model)
+        for status in "INVALID_ARGUMENT", "NOT_FOUND", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED":
+            self.rejected.labels(status)
 
     def text(self) -> str:
         return generate_latest(self._replicas).decode() + self.own_text()
@@ -108,7 +110,8 @@ class Metrics:
         for sample in _samples(self.ended):
             stats.ended_requests[sample.labels["status"]] += round(sample.value)
         for sample in _samples(self.rejected):
-            stats.rejected_requests[sample.labels["status"]] = round(sample.value)
+            if sample.value:
+                stats.rejected_requests[sample.labels["status"]] = round(sample.value)
         return stats
 
 

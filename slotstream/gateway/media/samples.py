@@ -15,6 +15,7 @@ Samples = NDArray[np.float32]
 _INTEGER_RANGES = (1.0, 2.0**15, 2.0**23, 2.0**31)
 # Lossy codecs overshoot a little. Given damaged bits, they make noise that drowns a whole window.
 _LOUDEST = 4.0
+_LOUDEST_BANG = 256.0  # Recorders that write floats go past full scale by design.
 _CLIPPED_SHARE = 0.04
 _LEAST_OFFSET = 0.01
 _MIX_SAMPLES = SAMPLE_RATE  # the stretch that shares one set of weights
@@ -49,19 +50,27 @@ class FullScale:
     def __init__(self, *, stored: bool) -> None:
         self._stored = stored
         self._scale = 1.0
+        self._ordinary = False  # It has had sound that is too fine for integers.
 
     def __call__(self, samples: Samples) -> Samples:
         peak = max(samples.max(initial=0), -samples.min(initial=0))
-        if self._stored and not peak <= _LOUDEST * self._scale:
+        if self._stored and not self._ordinary and samples.size:
+            self._ordinary = bool(0 < np.median(np.abs(samples[..., ::7])) < 0.5)
+        loudest = _LOUDEST_BANG if self._stored and self._ordinary else _LOUDEST
+        if self._stored and not peak <= max(loudest, _LOUDEST * self._scale):
             sizes = np.abs(samples)
             # Damage is a few wild values, or else values of any size.
             if (sizes <= _INTEGER_RANGES[-1]).mean() > 0.99:
                 usual = np.nanpercentile(sizes, 99)
-                ranges = (each for each in _INTEGER_RANGES if usual <= _LOUDEST * each)
+                ranges = (
+                    each for each in _INTEGER_RANGES if usual <= max(loudest, _LOUDEST * each)
+                )
                 self._scale = max(self._scale, next(ranges, self._scale))
         if self._scale != 1:
             samples, peak = samples / np.float32(self._scale), peak / self._scale
-        return samples if peak <= _LOUDEST else np.where(abs(samples) <= _LOUDEST, samples, 0)
+        if peak <= _LOUDEST:
+            return samples
+        return np.where(abs(samples) <= loudest, samples.clip(-_LOUDEST, _LOUDEST), 0)
 
 
 def without_offset(block: Samples) -> Samples:

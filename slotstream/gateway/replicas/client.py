@@ -140,7 +140,9 @@ class ReplicaClient:
 
     async def _rest(self) -> None:
         """Waits until the next probe, which is longer while the replica does nothing."""
-        self._used = bool(self.holders or self.stats.cache.cross_slots.leased or not self.stats.ready)
+        self._used = bool(
+            self.holders or self.stats.cache.cross_slots.leased or not self.stats.ready
+        )
         for _ in range(_IDLE_INTERVALS):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._suspected.wait(), _PROBE_INTERVAL)

@@ -152,12 +152,9 @@ def _most_in_excess(
 ) -> Arrival | RequestTask | None:
     """Returns the newest call without text, of a client that holds two more than this one."""
     counts = Counter(call.caller.client for call in held)
-    [(client, most)] = counts.most_common(1)
-    if most < counts[caller.client] + 2:
-        return None
     unanswered = (call for call in held if isinstance(call, Arrival) or not call.request.tokens)
-    theirs = (call for call in unanswered if call.caller.client == client)
-    return max(theirs, key=lambda call: call.caller.arrived_at, default=None)
+    excess = (c for c in unanswered if counts[c.caller.client] >= counts[caller.client] + 2)
+    return max(excess, key=lambda c: (counts[c.caller.client], c.caller.arrived_at), default=None)
 
 
 async def stop_all(calls: Sequence[Arrival | RequestTask], error: SlotstreamError) -> None:

@@ -7,8 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import grpc
+
 from model_runtime.machine import available_memory, usable_cores
 from model_runtime.priority import FairQueue, Priority, Ticket
+from slotstream.errors import SlotstreamError
 
 T = TypeVar("T")
 
@@ -21,30 +24,32 @@ _media_threads = ThreadPoolExecutor(_MOST_THREADS, "media")
 @dataclass(eq=False)
 class _Claim:
     size: int
-    low: bool
+    ticket: Ticket
     granted: asyncio.Future[None]
 
 
 class Budget:
-    """Units that are taken in turn. A quarter is kept from what has a low priority."""
+    """Units that are taken in turn. A priority and those below it hold at most its share."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, normal: float = 1.0, low: float = 0.75) -> None:
         self.total = total
-        self.used = 0
         self.peak = 0
-        self._most_low = total * 3 // 4
-        self._low = self._spare = 0
+        self._most = [total, int(total * normal), int(total * low)]  # by priority
+        self._held = [0 for _ in Priority]
+        self._claims: dict[_Claim, None] = {}  # granted or waiting
         self._waiting = FairQueue[_Claim]()
 
-    async def take(self, size: int, ticket: Ticket, until: contextlib.ExitStack) -> None:
-        """Waits for room. What is large counts as low, so that small claims pass it.
+    @property
+    def used(self) -> int:
+        return sum(self._held)
 
-        A holder never waits here a second time, so none can wait for ever.
-        """
-        if size > max(1, self.total // 8):
-            ticket = ticket._replace(priority=Priority.LOW)
-        low = ticket.priority is Priority.LOW
-        claim = _Claim(min(size, self._most_low), low, asyncio.Future())
+    def has_claim_of(self, client: str) -> bool:
+        return any(claim.ticket.client == client for claim in self._claims)
+
+    async def take(self, size: int, ticket: Ticket, until: contextlib.ExitStack) -> None:
+        """Waits for room. What is larger than its share takes all of that."""
+        claim = _Claim(min(size, self._most[ticket.priority]), ticket, asyncio.Future())
+        self._claims[claim] = None
         self._waiting.add(claim, ticket)
         self._grant()
         try:
@@ -54,48 +59,85 @@ class Budget:
             raise
         until.callback(self._release, claim)
 
-    def take_spare(self, size: int, until: contextlib.ExitStack) -> bool:
-        """For what can do without: never waits, and leaves room for the largest claim."""
-        if self._spare + size > self.total - self._most_low or self.used + size > self.total:
+    def take_now(self, size: int, until: contextlib.ExitStack) -> bool:
+        """Goes ahead of all that wait, or returns False if there is no room."""
+        if self.used + size > self.total:
             return False
-        self._count_spare(size)
-        until.callback(self._count_spare, -size)
+        self._count(size, Priority.HIGH)
+        until.callback(self._grant)
+        until.callback(self._count, -size, Priority.HIGH)
         return True
 
-    def _count_spare(self, size: int) -> None:
-        self._spare += size
-        self._count(size, low=False)
-        self._grant()
-
     def _release(self, claim: _Claim) -> None:
+        del self._claims[claim]
         if claim in self._waiting:
             self._waiting.remove(claim)
         else:
-            self._count(-claim.size, claim.low)
+            self._count(-claim.size, claim.ticket.priority)
         self._grant()
 
-    def _count(self, size: int, low: bool) -> None:
-        self.used, self._low = self.used + size, self._low + size * low
+    def _count(self, size: int, priority: Priority) -> None:
+        self._held[priority] += size
         self.peak = max(self.peak, self.used)
 
     def _grant(self) -> None:
-        def fits(claim: _Claim) -> bool:
-            within_share = not claim.low or self._low + claim.size <= self._most_low
-            return within_share and self.used + claim.size <= self.total
+        def within_share(claim: _Claim) -> bool:
+            shares = range(Priority.NORMAL, claim.ticket.priority + 1)
+            return all(sum(self._held[p:]) + claim.size <= self._most[p] for p in shares)
 
-        while claim := self._waiting.peek(lambda claim: not claim.low or fits(claim)):
-            if not fits(claim):
-                return
+        while (claim := self._waiting.peek(within_share)) and self.used + claim.size <= self.total:
             self._waiting.serve(claim)
-            self._count(claim.size, claim.low)
+            self._count(claim.size, claim.ticket.priority)
             claim.granted.set_result(None)
+
+
+class MediaMemory:
+    """The bytes of `media_memory`, in parts, so that nothing short waits for something long to end.
+
+    A request waits for one part, once, and so none can wait for ever.
+    """
+
+    def __init__(self, total: int | None) -> None:
+        total = total or min(_MEDIA_BYTES, max(available_memory() // 8, 1 << 27))
+        self.lasting = Budget(total // 2, normal=0.75, low=0.5)  # long recordings, and live audio
+        self.brief = Budget(total * 7 // 16)  # clips, images and messages
+        self.uploads = Budget(total // 16)  # small ones, which a file can take instead
+        self._parts = self.lasting, self.brief, self.uploads
+
+    @property
+    def used(self) -> int:
+        return sum(part.used for part in self._parts)
+
+    async def take_for_brief(self, size: int, ticket: Ticket, until: contextlib.ExitStack) -> None:
+        """What is large counts as low, so that small claims pass it."""
+        large = size > self.brief.total // 4
+        await self.brief.take(
+            size, ticket._replace(priority=Priority.LOW) if large else ticket, until
+        )
+
+    async def take_for_long(self, size: int, ticket: Ticket, until: contextlib.ExitStack) -> None:
+        """A client's first recording has room beyond what another's many can take."""
+        first = ticket.priority is Priority.HIGH or not self.lasting.has_claim_of(ticket.client)
+        ticket = ticket._replace(priority=Priority.NORMAL if first else Priority.LOW)
+        await self.lasting.take(size, ticket, until)
+
+    def take_for_live(self, size: int, until: contextlib.ExitStack) -> None:
+        if not self.lasting.take_now(size, until):
+            message = "the memory for live audio is full (media_memory); try again shortly"
+            raise SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+
+    def burst_has_ended(self, least: int) -> bool:
+        """True once, after at least so many bytes were held and most have been given back."""
+        if sum(part.peak for part in self._parts) < max(least, 8 * self.used):
+            return False
+        for part in self._parts:
+            part.peak = part.used
+        return True
 
 
 class MediaBudgets:
     def __init__(self, memory_bytes: int | None) -> None:
-        self.memory = Budget(
-            memory_bytes or min(_MEDIA_BYTES, max(available_memory() // 8, 1 << 27))
-        )
+        self.memory = MediaMemory(memory_bytes)
         # More threads would only take the GIL from the event loop, and the cores from the models.
         self.threads = Budget(min(max(4, 2 * usable_cores()), _MOST_THREADS))
 

@@ -60,9 +60,7 @@ class Request:
         self.live = self.kind == "live"  # A file that arrives as it is recorded becomes so too.
         self.long = False  # a recording of more than one window
         self.stated_seconds: float | None = None  # a recording's length, if its header says it
-        self.stages: defaultdict[str, float] = defaultdict(
-            float
-        )  # seconds, summed over its windows
+        self.stages = defaultdict[str, float](float)  # seconds, summed over its windows
         self.tokens = 0
         self.audio_seconds = 0.0
         # Why the request must end, once that is decided. It takes no further lease.
@@ -97,8 +95,10 @@ class Request:
 
     async def take_memory(self, size: int, until: contextlib.ExitStack) -> None:
         """Waits for its media's share of the budget. A request does so once."""
+        memory = self.budgets.memory
+        take = memory.take_for_long if self.long else memory.take_for_brief
         with self._queued():
-            await self.budgets.memory.take(size, self.ticket, until)
+            await take(size, self.ticket, until)
 
     async def read_media(
         self, calls: MediaCalls, function: Callable[..., _Result], *arguments: object

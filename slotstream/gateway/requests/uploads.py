@@ -10,7 +10,7 @@ from typing import BinaryIO, TypeVar, cast
 import grpc
 
 from slotstream.errors import SlotstreamError, invalid
-from slotstream.gateway.requests.budget import Budget
+from slotstream.gateway.requests.budget import MediaMemory
 from slotstream.settings import Settings
 
 T = TypeVar("T")
@@ -61,15 +61,15 @@ async def with_timeout(chunks: AsyncIterator[T], seconds: float) -> AsyncGenerat
         yield chunk
 
 
-def room_in_memory(size: int | None, memory: Budget, until: contextlib.ExitStack) -> int:
+def room_in_memory(size: int | None, memory: MediaMemory, until: contextlib.ExitStack) -> int:
     """Returns the bytes up to which an upload may stay out of a file. 0 would mean any number."""
     wanted = size or _SMALL_FILE_BYTES
-    return wanted if wanted <= _SMALL_FILE_BYTES and memory.take_spare(wanted, until) else 1
+    return wanted if wanted <= _SMALL_FILE_BYTES and memory.uploads.take_now(wanted, until) else 1
 
 
 @contextlib.asynccontextmanager
 async def spool(
-    chunks: AsyncIterator[bytes], size: int | None, settings: Settings, memory: Budget
+    chunks: AsyncIterator[bytes], size: int | None, settings: Settings, memory: MediaMemory
 ) -> AsyncIterator[BinaryIO]:
     """Yields the whole upload. A large one is in a file with no name, so never left behind."""
     # Closing a file on a full disk fails too, so that error is caught outside it.

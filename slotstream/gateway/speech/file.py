@@ -30,7 +30,7 @@ _Reader = AudioReader | PlainWavReader
 
 _SHORT_SECONDS = 30  # A longer recording has a low priority.
 # Until its header has been read, or if that states no length, a recording is judged by its size.
-_LARGE_FILE_BYTES, _FEWEST_BYTES_A_SECOND = 16 << 20, 1000
+_LARGE_FILE_BYTES, _FEWEST_BYTES_A_SECOND = 1 << 20, 1000
 # Audio in memory: for each channel while it is cut, and in the windows that wait for a slot.
 _CUTTING_SECONDS, _WAITING_SECONDS = 100, 100
 _READER_BYTES = 1 << 19
@@ -118,7 +118,8 @@ async def transcribe_file(
         reader: _Reader = plain if plain else await request.read_media(calls, open_reader)
         request.stated_seconds = reader.stated_seconds
         seconds = reader.stated_seconds or size / _FEWEST_BYTES_A_SECOND
-        request.long = (reader.stated_seconds or 0) > _SHORT_SECONDS
+        if reader.stated_seconds:
+            request.long = reader.stated_seconds > _SHORT_SECONDS
         await request.take_memory(_memory_bytes(seconds, reader.channels), until=calls)
         async with contextlib.aclosing(_File(request, adapter, reader, calls).events()) as events:
             async for event in events:

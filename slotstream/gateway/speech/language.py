@@ -18,6 +18,7 @@ _MIN_VOTE = 0.1
 _TO_A_NEW_LANGUAGE = 0.8, 2.0
 # The same for a language that the request lists, or that has been spoken already.
 _TO_AN_EXPECTED_LANGUAGE = 0.5, 1.2
+_REMEMBERED_WINDOWS = 256  # Earlier ones are summed by language: live audio may last for days.
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Language:
         heard = await self._detect(window, lease)
         language = self._choose(window, heard)
         if not window.alone:  # A second look may yet be thrown away.
-            self._heard[window.offset], self._written[window.offset] = heard, language
+            self._note(window, heard, language)
         return (
             heard
             if language == heard.language
@@ -78,13 +79,22 @@ class Language:
         """Counts a second look that has given final text."""
         if not self._options.language:
             weight = probability * window.seconds
-            self._heard[window.offset] = Guess(language, probability, weight)
-            self._written[window.offset] = language
+            self._note(window, Guess(language, probability, weight), language)
 
     def forget(self, window: Window) -> None:
         """Drops the vote of a window that turned out to hold no speech, or is cut anew."""
         self._heard.pop(window.offset, None)
         self._written.pop(window.offset, None)
+
+    def _note(self, window: Window, heard: Guess, written: str) -> None:
+        self._heard[window.offset], self._written[window.offset] = heard, written
+        if len(self._written) > _REMEMBERED_WINDOWS:
+            del self._written[oldest := min(self._written)]
+            old = self._heard.pop(oldest)
+            key = -1 - self._options.spec.languages[old.language]  # No window has that offset.
+            sum_ = self._heard.get(key, Guess(old.language, 0.0, 0.0))
+            probability = max(sum_.probability, old.probability)
+            self._heard[key] = Guess(old.language, probability, sum_.weight + old.weight)
 
     def _choose(self, window: Window, heard: Guess) -> str:
         probability, seconds = self._bar(heard.language)

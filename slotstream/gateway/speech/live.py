@@ -66,7 +66,9 @@ class LiveTranscriber:
         self._turn = Turn() if mode.turn_events else None
 
     async def events(self, inputs: AsyncIterator[LiveInput]) -> AsyncGenerator[Event, None]:
-        await self._request.take_memory(_MEMORY_BYTES, until=(held := contextlib.ExitStack()))
+        self._request.budgets.memory.take_for_live(
+            _MEMORY_BYTES, until=(held := contextlib.ExitStack())
+        )
         listening = asyncio.create_task(self._listen(inputs))
         working = asyncio.create_task(self._work())
         working.add_done_callback(lambda _: self._outbox.put_nowait(None))

@@ -13,7 +13,7 @@ from slotstream.gateway.text.detokenizer import decode_text
 
 Pieces = list[Window | WindowResult]  # in order; a Window is yet to be transcribed
 
-_MOST_LOOKS = 4  # for one window
+_MOST_LOOKS = 4  # for one result
 # A stretch was missing if, alone, it gives this many more letters, and this share more.
 _MORE_LETTERS, _MORE_SHARE = 6, 0.25
 

@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 
+import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -14,7 +15,8 @@ TARGET_LABELS = {"instance", "job"}
 
 
 def samples(api):
-    families = text_string_to_metric_families(api.server.gateway.metrics_text())
+    url = f"http://{api.server.http_address}/metrics"
+    families = text_string_to_metric_families(httpx.get(url).text)
     return [sample for family in families for sample in family.samples]
 
 

@@ -172,7 +172,7 @@ def test_unclear_selectors_are_refused(serve):
             api.evict(older_than_seconds=age)
     with fails("INVALID_ARGUMENT", "idle"):
         api.evict(idle=True, request_id="a")
-    with fails("NOT_FOUND", "served: tiny"):
+    with fails("NOT_FOUND", "models or loadable: tiny"):
         api.evict(model="huge")
 
 

@@ -218,3 +218,11 @@ def test_real_live_audio_gives_the_text_of_the_file(real):
     samples = np.concatenate([media.clip_a(), media.silence(1.5), media.clip_b()])
     chunks = map(media.pcm16, np.array_split(samples, 20))
     assert plain(final_text(list(real.transcribe_live(chunks)))) == f"{A} {B}"
+
+
+@pytest.mark.slow
+def test_real_speech_that_it_skips_is_decoded_again_alone(real):
+    said = [media.clip_a(), media.silence(0.4)] * 4
+    transcript = real.transcribe(wav(*said), language="en")
+    assert plain(transcript.text) == " ".join([A] * 4)
+    assert transcript.warnings == []

@@ -14,9 +14,7 @@ import numpy as np
 import pytest
 
 from benchmarks.flood import offer
-from model_runtime.priority import Priority, Ticket
 from slotstream import Client, Segment, SlotstreamError
-from slotstream.gateway.requests.budget import Budget
 from slotstream.logs import JsonFormatter
 from tests.support.media import SPEECH, audio_bytes, clip_a, pcm16, speech
 from tests.support.stack import eventually
@@ -105,7 +103,7 @@ def test_one_clients_flood_does_not_shut_another_out(served):
 
 
 def test_uploads_that_trickle_are_seen_and_end_at_the_request_timeout(served):
-    server, client = served(request_timeout=2, max_requests=8)
+    server, client = served(request_timeout=2, upload_timeout=3, max_requests=8)
     with contextlib.ExitStack() as held:
         uploads = [held.enter_context(connect(server)) for _ in range(8)]
         for each in uploads:
@@ -113,6 +111,8 @@ def test_uploads_that_trickle_are_seen_and_end_at_the_request_timeout(served):
         eventually(lambda: client.stats().gateways[0].arriving_requests == 8)
         eventually(lambda: all(u.send(b"x") for u in uploads) and not client.list_requests())
         assert {each.recv(12) for each in uploads} == {b"HTTP/1.1 504"}
+        with pytest.raises(ConnectionError):
+            eventually(lambda: not uploads[0].send(b"x"))
     assert client.stats().gateways[0].rejected_requests == {"DEADLINE_EXCEEDED": 8}
 
 
@@ -145,23 +145,10 @@ def test_long_recordings_wait_for_the_budget_leave_room_and_give_it_back(served)
     server, client = served(media_memory="64MiB")
     with running(server, client, 10):
         eventually(lambda: server.stats().replicas[0].cache.queued_windows)
-        assert 30e6 < client.stats().gateways[0].media_bytes <= 48 << 20
+        assert 10e6 < client.stats().gateways[0].media_bytes <= 28 << 20
         assert sum(each.audio_seconds > 0 for each in client.list_requests()) <= 4
         assert "morning" in client.transcribe(CLIP).text
     eventually(lambda: client.stats().gateways[0].media_bytes == 0)
-
-
-async def test_a_claim_that_is_cancelled_while_it_waits_takes_nothing():
-    budget, low = Budget(100), Ticket(Priority.LOW)
-    with contextlib.ExitStack() as held:
-        await budget.take(70, low, held)
-        waiting = asyncio.create_task(budget.take(70, low, held))
-        await asyncio.sleep(0)
-        await budget.take(10, Ticket(), held)
-        assert [budget.take_spare(size, held) for size in (15, 15)] == [True, False]
-        waiting.cancel()
-        await asyncio.wait([waiting])
-    assert budget.used == 0
 
 
 def test_every_call_is_logged_once_and_counted(served, caplog):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from slotstream import Engine, Segment, SlotstreamError, Turn
-from slotstream.gateway.speech import transcriber
+from slotstream.gateway.speech import language, transcriber
 from tests.support.command import program
 from tests.support.media import RATE, SPEECH, TEXT, clip_a, clip_b, noise, pcm16, silence, speech
 from tests.support.speech import A, B, final_text, of_type, plain, read_samples, wav
@@ -129,6 +129,12 @@ def test_the_level_does_not_change_the_text(base, gain, offset):
     assert (plain(transcript.text), transcript.warnings) == (f"{A} {B}", [])
 
 
+def test_a_bang_past_full_scale_does_not_silence_a_recording_of_floats(base):
+    samples = np.concatenate([clip_a(), 6 * np.sin(np.arange(RATE // 5) / 5), silence(1), clip_b()])
+    chunks = np.array_split(samples.astype("f4"), 100)
+    assert plain(final_text(list(base.transcribe_live(chunks, encoding="pcm_f32le")))).endswith(B)
+
+
 def test_live_floats_in_the_range_of_integers_are_heard(base):
     events = base.transcribe_live([speech() * 2**15], encoding="pcm_f32le")
     assert plain(final_text(list(events))) == f"{A} {B}"
@@ -162,3 +168,9 @@ def test_a_file_part_needs_no_file_name(speech_server):
     url = f"http://{speech_server.http_address}/v1/audio/transcriptions"
     files = {"file": (None, io.BytesIO(SPEECH.read_bytes()))}
     assert "morning train" in httpx.post(url, files=files, timeout=60).json()["text"]
+
+
+def test_the_language_of_a_long_stream_is_kept_in_bounded_memory(base, monkeypatch):
+    monkeypatch.setattr(language, "_REMEMBERED_WINDOWS", 1)
+    events = live(base, np.concatenate([clip_a(), silence(1.5)] * 3), interim_results=False)
+    assert [segment.language for segment in of_type(events, Segment)] == ["en"] * 3

@@ -44,7 +44,7 @@ async def realtime(socket: WebSocket, gateway: TheGateway, model: str = "") -> N
         try:
             await connection.run()
         except SlotstreamError as error:
-            await _close(connection, error)
+            await _close(connection, gateway.note_socket_failure("GET /v1/realtime", caller, error))
 
 
 async def _close(connection: RealtimeConnection, error: SlotstreamError) -> None:

@@ -131,6 +131,12 @@ class SupervisorActor(LoggingActor):
     async def _run(self) -> None:
         try:
             await asyncio.gather(*(gateway.adopt() for gateway in self._gateways))
+            living = {
+                name.rpartition("/")[0] for name in await asyncio.to_thread(list_named_actors)
+            }
+            for model in self._supervisor.models:
+                if any(replica.name in living for replica in model.replicas):
+                    model.lifecycle.adopt()
             await first_of(
                 self._stopping.wait(),
                 self._supervisor.run(),
