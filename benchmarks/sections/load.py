@@ -39,21 +39,24 @@ async def measure(machine: Machine, data: Data) -> Findings:
     ]
     async with machine.serving(Setup((BASE,))) as server:
         await server.transcribe(clips[0])
-        parts = [await _at_rest(server), await _overload(server, data, long)]
+        parts = [await _at_rest(server, "Ray"), await _overload(server, data, long)]
         parts += [await _beside_long_files(server, data, clips, long)]
         parts += [await _kills(server, clips[0], long)]
+    async with machine.serving(Setup((BASE,), executor="process")) as server:
+        parts += [await _at_rest(server, "processes")]
     async with machine.idle("long files alone, and a gateway alone"):
         parts += [await _long_alone(machine, data, long), await _endurance(data, clips[0])]
     tables = [table for part in parts for table in part.tables]
     return Findings(tables=tables, targets=[each for part in parts for each in part.targets])
 
 
-async def _at_rest(server: Server) -> Findings:
+async def _at_rest(server: Server, executor: str) -> Findings:
     await asyncio.sleep(5)
     before = cpu_seconds(server.pid)
     await asyncio.sleep(seconds := 30)
     share = 100 * (cpu_seconds(server.pid) - before) / seconds
-    return Findings(targets=[target("An idle server, share of a core", share, "under", 2, "%")])
+    name = f"An idle server on {executor}, share of a core"
+    return Findings(targets=[target(name, share, "under", 2, "%")])
 
 
 async def _beside_long_files(

@@ -98,7 +98,7 @@ class MediaMemory:
     """
 
     def __init__(self, total: int | None) -> None:
-        total = total or min(_MEDIA_BYTES, max(available_memory() // 8, 1 << 27))
+        total = total or min(_MEDIA_BYTES, max(available_memory() // 8, 1 << 28))
         self.lasting = Budget(total // 2, normal=0.75, low=0.5)  # long recordings, and live audio
         self.brief = Budget(total * 7 // 16)  # clips, images and messages
         self.uploads = Budget(total // 16)  # small ones, which a file can take instead

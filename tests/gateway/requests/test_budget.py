@@ -12,7 +12,7 @@ from slotstream import SlotstreamError
 from slotstream.gateway.requests.budget import Budget, MediaMemory
 
 LONG, LIVE, PHOTO = 13_300_000, 2 << 20, 12 * 4032 * 3024
-TOTALS = pytest.mark.parametrize("total", [128 << 20, 1 << 30])
+TOTALS = pytest.mark.parametrize("total", [256 << 20, 1 << 30])
 
 
 async def settle():

@@ -31,6 +31,7 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_AUTH_MODE": "token",
     "RAY_DISABLE_DOCKER_CPU_WARNING": "1",
+    "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "3",
     # Ray's process titles would overwrite the environment, in which the janitor finds its mark.
     "SPT_NOENV": "1",
 }
@@ -156,18 +157,16 @@ def free_resources() -> dict[str, dict[str, float]]:
 
 
 def _start(folder: str, gpus: int) -> None:
-    from ray._private import utils
     from ray._private.node import Node
+    from ray._private.utils import get_num_cpus
 
     # Nothing is autoscaled and Ray's logs are not shown, so these would only cost memory and time.
     for starter in ("start_monitor", "start_log_monitor"):
         setattr(Node, starter, lambda _: None)
-    # Ray's agent then loads nothing of the dashboard, whose reporters poll.
-    utils.get_dashboard_dependency_error = ImportError
     try:
         _init(
             address="local",
-            num_cpus=max(1, min(int(utils.get_num_cpus()), usable_cores())),
+            num_cpus=max(1, min(int(get_num_cpus()), usable_cores())),
             num_gpus=gpus,
             include_dashboard=False,
             object_store_memory=80 << 20,
