@@ -152,6 +152,10 @@ class Gateway:
     def draining(self) -> bool:
         return self._admission.draining
 
+    async def changed(self) -> None:
+        """Returns at the next news of a replica or a model."""
+        await self._router.changed()
+
     def serves(self, kind: str) -> bool:
         """Whether some model of this kind would take a request now."""
         return any(self._takes_requests(m) for m in self._registry.served() if m.spec.kind == kind)
@@ -167,6 +171,13 @@ class Gateway:
             self._metrics.rejected.labels(status.code.name).inc()
             journal.log_rejection(call, caller, status)
         return status
+
+    def note_socket_failure(self, call: str, caller: Caller, error: Exception) -> SlotstreamError:
+        """The same for a socket, for which it is no failure to be closed or left idle."""
+        ends = grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED
+        if isinstance(error, SlotstreamError) and error.code in ends:
+            return error
+        return self.note_failure(call, caller, error)
 
     async def metrics_text(self) -> str:
         # Gateways that share their ports are children of the launcher, and any other is part of it.

@@ -31,6 +31,7 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_AUTH_MODE": "token",
     "RAY_DISABLE_DOCKER_CPU_WARNING": "1",
+    "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "3",
     # Ray's process titles would overwrite the environment, in which the janitor finds its mark.
     "SPT_NOENV": "1",
 }
@@ -41,6 +42,21 @@ _PRIVATE_CONFIG = {
     "enable_metrics_collection": False,
     # Ray would kill an actor whenever other programs fill the machine's memory.
     "memory_monitor_refresh_ms": 0,
+    # Timers that serve dashboards, other nodes and large objects would keep an idle server awake.
+    "task_events_report_interval_ms": 0,
+    "event_stats": False,
+    "debug_dump_period_milliseconds": 0,
+    "raylet_report_resources_period_milliseconds": 1000,
+    "gcs_pull_resource_loads_period_milliseconds": 60_000,
+    "report_worker_backlog_interval_ms": 60_000,
+    "raylet_check_gc_period_milliseconds": 60_000,
+    "local_fs_monitor_interval_ms": 60_000,
+    "kill_idle_workers_interval_ms": 5000,
+    "io_context_event_loop_lag_collection_interval_ms": -1,
+    "io_context_monitor_probe_interval_ms": 60_000,
+    "get_check_signal_interval_milliseconds": 1000,
+    "core_worker_internal_heartbeat_ms": 10_000,
+    "ray_events_report_interval_ms": 60_000,
 }
 # Every process of a private Ray inherits this variable, by which the janitor finds it.
 _MARK = "RAY_TMPDIR"
