@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from model_runtime.priority import Priority, Ticket
 from slotstream import subtitles
-from slotstream.client.results import Transcript
+from slotstream.client.results import Segment, Transcript, Word
 from slotstream.gateway.http import forms
 from slotstream.gateway.http.access import TheCaller, TheGateway
 from slotstream.gateway.http.errors import BadField
@@ -21,7 +21,7 @@ _Format = Literal["srt", "vtt", "json"]
 _MEDIA_TYPES = {"srt": "application/x-subrip", "vtt": "text/vtt", "json": "application/json"}
 _UNSAVED = {"request_id", "model", "id", "window", "seek", "tokens", "logprobs"}
 _TRANSCRIPT = TypeAdapter(Transcript)
-# An hour of speech with word times is about 1.3 MB.
+# An hour of speech with word times is about 1 MB.
 MAX_TRANSCRIPT_BYTES = 16 << 20
 # Parsed, JSON takes about this many times its size.
 _PARSED_SIZE = 10
@@ -43,7 +43,7 @@ async def export(
     ticket = Ticket(Priority.NORMAL, caller.client)
     async with gateway.reserve("transcribe", caller):
         with MediaCalls(gateway.budgets.threads) as calls:
-            await gateway.budgets.memory.take(_PARSED_SIZE * size, ticket, until=calls)
+            await gateway.budgets.memory.take_for_brief(_PARSED_SIZE * size, ticket, until=calls)
             text = await calls.run(ticket, _written, form.file, format, name)
     return Response(text, media_type=_MEDIA_TYPES[format])
 
@@ -59,7 +59,7 @@ async def thumbnail(
     async with gateway.reserve("caption", caller):
         with MediaCalls(gateway.budgets.threads) as calls:
             reader = await calls.run(ticket, ImageReader, form.file, *shape)
-            await gateway.budgets.memory.take(reader.memory_bytes, ticket, until=calls)
+            await gateway.budgets.memory.take_for_brief(reader.memory_bytes, ticket, until=calls)
             jpeg = await calls.run(ticket, reader.thumbnail)
     return Response(jpeg, media_type="image/jpeg")
 
@@ -89,7 +89,7 @@ def _read(file: BinaryIO) -> Transcript:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise BadField("file", f"is not a transcript: {where} {first['msg']}") from None
-    spans = [(timed.start, timed.end) for timed in (*transcript.segments, *transcript.words)]
-    if not all(0 <= time < _LATEST_SECONDS for span in spans for time in span):
+    timed: list[Segment | Word] = [*transcript.segments, *transcript.words]
+    if not all(0 <= time < _LATEST_SECONDS for each in timed for time in (each.start, each.end)):
         raise BadField("file", "has a time that no recording has")
     return transcript

@@ -12,7 +12,8 @@ from PIL import Image
 from slotstream import Segment, Transcript
 from slotstream.gateway.http import conversions
 from tests.support.calls import Upload
-from tests.support.media import image_bytes, photo
+from tests.support.command import in_process
+from tests.support.media import SPEECH, image_bytes, photo
 
 
 def post(server, route, content, key="", **fields):
@@ -25,6 +26,29 @@ def transcript(**fields):
     segment = Segment(**{"id": 0, "start": 0.0, "end": 1.0, "text": " Hello."} | fields)
     whole = Transcript("Hello.", "en", None, 1.0, [segment], "stop", [], "id", "tiny")
     return json.dumps(asdict(whole)).encode()
+
+
+@pytest.mark.parametrize("format", ["srt", "vtt", "json"])
+def test_an_export_is_what_the_command_writes(
+    speech_server, speech_client, monkeypatch, capfd, format
+):
+    whole = json.dumps(asdict(speech_client.transcribe(SPEECH, word_timestamps=True))).encode()
+    exported = post(speech_server, "export", whole, format=format, name=str(SPEECH))
+    flags = "--server", speech_server.address, "--word-timestamps", "--format", format
+    _, written, _ = in_process(monkeypatch, capfd)("transcribe", SPEECH, *flags)
+    if format == "json":
+        assert cut_to(json.loads(written), exported.json()) == json.loads(written)
+    else:
+        assert exported.text == written
+
+
+def cut_to(model, value):
+    """Returns `value` with only the fields that `model` has."""
+    if isinstance(model, dict):
+        return {name: cut_to(part, value[name]) for name, part in model.items()}
+    if isinstance(model, list):
+        return [cut_to(*pair) for pair in zip(model, value, strict=True)]
+    return value
 
 
 @pytest.mark.parametrize(
@@ -53,7 +77,7 @@ def test_a_thumbnail_is_upright_and_keeps_its_shape(speech_server):
     thumbnail = Image.open(io.BytesIO(post(speech_server, "thumbnail", turned).content))
     assert (thumbnail.format, thumbnail.size) == ("JPEG", (600, 400))
     assert np.abs(np.asarray(thumbnail, int) - np.asarray(upright.resize((600, 400)))).mean() < 4
-    assert speech_server.gateway.budgets.memory.peak >= 12 * 1200 * 800
+    assert speech_server.gateway.budgets.memory.brief.peak >= 12 * 1200 * 800
 
 
 def test_a_thumbnail_has_the_limits_of_a_caption(serve):

@@ -41,7 +41,8 @@ export async function refreshCache() {
 async function evict(requestId, failure) {
   say(byId("eviction"), "");
   try {
-    const { unreachable } = await ask(`page/evict?request_id=${encodeURIComponent(requestId)}`, "POST");
+    const path = `page/evict?request_id=${encodeURIComponent(requestId)}`;
+    const { unreachable } = await ask(path, "POST");
     if (!unreachable.length) return true;
     const cause = `${unreachable.join(", ")} did not answer, and may still hold the slots.`;
     say(byId("eviction"), `${cause} Try again, or look at the server's log.`);
@@ -56,7 +57,8 @@ function show({ replicas, slots, requests }) {
   update(byId("requests"), "request", requests, "request_id", showRequest).forEach(retire);
   const showItem = (element, replica) =>
     showReplica(element, replica, slots.filter((slot) => slot.replica === replica.replica));
-  for (const gone of update(byId("replicas"), "replica", replicas, "replica", showItem)) gone.remove();
+  const gone = update(byId("replicas"), "replica", replicas, "replica", showItem);
+  for (const element of gone) element.remove();
 }
 
 /** Keeps each item's element, so that a click finds it. Returns those whose items are gone. */

@@ -48,7 +48,8 @@ export async function save(record, format) {
 function transcript(record) {
   const { segments, model, request_id } = record;
   const done = record.done ?? { ...UNFINISHED, duration: segments.at(-1).end };
-  return new Blob([JSON.stringify({ text: plainText(record), segments, model, request_id, ...done })]);
+  const whole = { text: plainText(record), segments, model, request_id, ...done };
+  return new Blob([JSON.stringify(whole)]);
 }
 
 function fileName({ name, options, done }, format) {

@@ -16,8 +16,8 @@ function languages({ segments, done, options }) {
   const codes = [...spoken].filter(Boolean);
   const names = inWords.format(codes.map(languageName));
   const target = options.target_language;
-  if (!target || codes.join() === target) return names;
-  return `translated${names && ` from ${names}`} into ${languageName(target)}`;
+  if (!names || !target || codes.join() === target) return names;
+  return `translated from ${names} into ${languageName(target)}`;
 }
 
 function progress(record, total) {
@@ -31,5 +31,5 @@ function progress(record, total) {
   if (kind !== "recording") return kind === "live" ? "listening" : "decoding";
   const heard = heardSeconds(record);
   // A header may state too little.
-  return total && heard < total + 1 ? `${clock(heard)} of ${clock(total)}` : `${clock(heard)} so far`;
+  return `${clock(heard)} ${total && heard < total + 1 ? `of ${clock(total)}` : "so far"}`;
 }

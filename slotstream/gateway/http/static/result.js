@@ -11,7 +11,7 @@ import { Transcript } from "./transcript.js";
 
 const UNFINISHED = ["waiting", "sending", "running"];
 const RELOADED = "The page was reloaded before this had finished. Run it again for the whole text.";
-const NO_FILE = "A browser lets go of files at a reload. Open this one again to play it or run it.";
+const NO_FILE = "The reload closed the file. Open it again to play it or to run it.";
 const NO_RECORDING = "Speech from the microphone is not recorded, so it cannot be played.";
 const NO_ROOM = "The browser has no room to keep this over a reload. Save it, or remove others.";
 
@@ -91,7 +91,8 @@ export class Result {
 
   add(event) {
     if (!this.#unfinished) return;
-    const { type, stated_seconds, ...fields } = event;
+    // Tokens would take much of the little room that storage has.
+    const { type, stated_seconds, tokens, logprobs, ...fields } = event;
     const record = this.#record;
     this.#leaving = false;
     this.#statedSeconds ??= stated_seconds;
@@ -165,7 +166,8 @@ export class Result {
       if (button.ariaBusy) return;
       button.ariaBusy = true;
       say(this.part(".trouble"), "");
-      await action(button).catch(({ message }) => say(this.part(".trouble"), `${failure} ${message}`));
+      const report = ({ message }) => say(this.part(".trouble"), `${failure} ${message}`);
+      await action(button).catch(report);
       button.ariaBusy = null;
     };
   }

@@ -31,7 +31,8 @@ export class Problem extends Error {
 export const unreachable = () =>
   new Problem(
     "No connection",
-    `There is no connection to ${location.host}. Check the network, and that the server is running.`,
+    `There is no connection to ${location.host}. ` +
+      "Check the network, and that the server is running.",
   );
 
 const stalled = () =>
@@ -65,7 +66,7 @@ export function key() {
   throw new Problem(
     "Check the key",
     `The key contains ${odd} (U+${code}), which no key has. ` +
-      "Editors and chat programs put such characters in: type it again, or paste it from plain text.",
+      "Editors and chat programs add them: type it again, or paste it from plain text.",
   );
 }
 

@@ -44,6 +44,7 @@ def firefox(playwright, folder, microphone):
     preferences = {
         "network.dns.localDomains": HOST_NAME,
         "network.proxy.type": 0,
+        "media.cubeb.force_mock_context": True,  # Without a sound card, its audio clock stands.
         "media.navigator.streams.fake": True,
         "media.navigator.permission.disabled": microphone == "allowed",
         "permissions.default.microphone": 1 if microphone == "allowed" else 2,

@@ -78,8 +78,9 @@ def test_seven_files_take_turns_and_the_panel_stays_true(visit, serve, wired):
     waiting = page.locator(".result[data-state=waiting]")
     expect(waiting.locator(".name")).to_have_text(["6.wav", "5.wav", "4.wav", "3.wav"])
 
-    waiting.last.get_by_role("button", name="Cancel").click()
+    for _ in range(3):
+        waiting.last.get_by_role("button", name="Cancel").click()
     wired.encoder.resume()
-    expect(page.locator(".result[data-state=done]")).to_have_count(6)
+    expect(page.locator(".result[data-state=done]")).to_have_count(4)
     expect(page.locator(".cross-count")).to_have_text("0 of 8 leased")
-    assert api.server.wait_idle().gateways[0].ended_requests == {"OK": 6}
+    assert api.server.wait_idle().gateways[0].ended_requests == {"OK": 4}

@@ -79,7 +79,7 @@ def test_results_stay_over_a_reload_until_they_are_removed(visit, server):
     card = finished(page)
     assert saved(card, "SRT") == subtitles
     expect(card.locator(".final .time")).to_be_disabled()
-    expect(card.locator(".silent")).to_contain_text("Open this one again")
+    expect(card.locator(".silent")).to_contain_text("Open it again")
     for content, trouble in (b"other", "That is another file. Choose train.wav."), (clip(), ""):
         file = {"name": "train.wav", "mimeType": "audio/wav", "buffer": content}
         card.locator(".chooser").set_input_files(file)
