@@ -21,7 +21,7 @@ from slotstream.client.results import (
 from slotstream.client.uploads import Clear, Commit
 from slotstream.errors import SlotstreamError
 from slotstream.library.engine import AsyncEngine, Engine
-from slotstream.subtitles import to_srt, to_vtt
+from slotstream.subtitles import SubtitleWriter, to_srt, to_text, to_vtt
 
 __all__ = [
     "AsyncClient",
@@ -45,10 +45,12 @@ __all__ = [
     "SpeechStopped",
     "Started",
     "Stats",
+    "SubtitleWriter",
     "TextDelta",
     "Transcript",
     "Turn",
     "Word",
     "to_srt",
+    "to_text",
     "to_vtt",
 ]

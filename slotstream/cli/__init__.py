@@ -12,6 +12,8 @@ from model_runtime.config import StartupError
 from slotstream.cli import admin
 from slotstream.cli.bench import bench
 from slotstream.cli.caption import caption
+from slotstream.cli.convert import convert
+from slotstream.cli.formats import FormatsCommand
 from slotstream.cli.terminal import FAILED, REFUSED, WRONG_USAGE, describe, say
 from slotstream.cli.transcribe import transcribe
 from slotstream.distribution import CLIENT_ONLY, DISTRIBUTION, HAS_SERVER
@@ -25,8 +27,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(transcribe)
-app.command()(caption)
+for writes in (transcribe, caption, convert):
+    app.command(cls=FormatsCommand)(writes)
 if HAS_SERVER:
     from slotstream.cli import serve
 

@@ -3,7 +3,7 @@
 import asyncio
 import io
 import sys
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +12,9 @@ import grpc
 import typer
 
 from slotstream.cli import files
+from slotstream.cli.origins import Origin, noted_origin, origin_of
 from slotstream.cli.target import RetryPolicy, Target
-from slotstream.cli.terminal import FAILED, Display, describe, printable, say
+from slotstream.cli.terminal import FAILED, Display, describe, labelled, say
 from slotstream.client.asynchronous import AsyncClient
 from slotstream.client.results import Collector, Done, Event, Segment, Started
 from slotstream.client.uploads import Media
@@ -28,16 +29,52 @@ class FileTask:
     """What a command does with each file."""
 
     stream: Callable[[AsyncClient, Media], AsyncGenerator[Event, None]]
-    render: Callable[[str, Collector], str]
-    format: str
+    renderers: Mapping[str, Callable[[str, Collector], str]]  # by format
     other_media: frozenset[str]
 
 
 @dataclass(frozen=True)
 class _FileJob:
     path: Path
-    output: Path | None
+    outputs: dict[str, Path]  # by format; none for standard output
     labelled: bool
+
+
+class _ExistingOutputs:
+    """Finds what `--skip-existing` leaves to do, and tells of another input's outputs."""
+
+    def __init__(self) -> None:
+        self.skipped = 0
+        self._unverified: list[str] = []
+
+    def missing(self, path: Path, outputs: dict[str, Path]) -> dict[str, Path]:
+        noted = {output: noted_origin(output) for output in outputs.values() if output.is_file()}
+        own = _origin(path) if any(noted.values()) else None
+        for output, origin in noted.items():
+            if own and origin and origin.fingerprint != own.fingerprint:
+                other = "another file of that name" if origin.name == own.name else origin.name
+                say(
+                    f"warning: {path}: skipped, but {output} was made from {other};"
+                    " name both in one run, or use another --output-dir"
+                )
+                break
+        else:
+            if noted and not (own and all(noted.values())):
+                self._unverified.append(f"{path}, for {next(iter(noted))}")
+        missing = {format: output for format, output in outputs.items() if output not in noted}
+        self.skipped += not missing
+        return missing
+
+    def report(self) -> None:
+        if self._unverified:
+            count, first = len(self._unverified), self._unverified[0]
+            say(
+                f"skipped by name alone, as the output's input is unknown: {count}, such as {first}"
+            )
+
+
+def _origin(path: Path) -> Origin | None:
+    return None if path == files.STDIN else origin_of(path)
 
 
 def run(
@@ -48,32 +85,30 @@ def run(
     skip_existing: bool,
     concurrency: int,
 ) -> None:
-    if not all(names):  # As a path, an unset shell variable would mean this whole folder.
-        raise typer.BadParameter("a file name is empty")
+    arguments = files.paths(names)
     if skip_existing and not output_dir:
         raise typer.BadParameter("--skip-existing needs --output-dir")
-    arguments = [Path(name) for name in names]
     several = len(arguments) > 1 or arguments[0].is_dir()
     found = files.find(arguments, work.other_media)
-    if len(found.files) > 1 and work.format in ("srt", "vtt") and not output_dir:
-        raise typer.BadParameter(f"subtitles for {len(found.files)} files need --output-dir")
+    files.check_destination(list(work.renderers), len(found.files), output_dir)
     if found.passed_over:
         count, first = len(found.passed_over), found.passed_over[0]
         say(f"files of another kind are passed over: {count}, such as {first}")
 
-    extension = "txt" if work.format == "text" else work.format
-    jobs, existing, errors = [], 0, list(found.unreadable)
+    jobs, existing, errors = [], _ExistingOutputs(), list(found.unreadable)
     for path, name in found.files.items():
-        output = files.output_path(output_dir, name, extension) if output_dir else None
         try:
             if path != files.STDIN:
                 path.stat()  # A mistyped name is told before any model is loaded.
-            if skip_existing and output and output.is_file():
-                existing += 1
-            else:
-                jobs.append(_FileJob(path, output, several and work.format == "text"))
+            if not output_dir:
+                jobs.append(_FileJob(path, {}, several and "text" in work.renderers))
+                continue
+            outputs = {each: files.output_path(output_dir, name, each) for each in work.renderers}
+            if outputs := existing.missing(path, outputs) if skip_existing else outputs:
+                jobs.append(_FileJob(path, outputs, labelled=False))
         except OSError as error:
             errors.append(error)
+    existing.report()
     for problem in errors:
         say(f"error: {describe(problem)}")
     if not (found.files or errors):
@@ -87,7 +122,7 @@ def run(
             runner = _BatchRunner(work, client, display, RetryPolicy(target.wait, display.say))
             failed = asyncio.run(runner.run(jobs, concurrency))
     if several or output_dir:
-        say(f"{len(jobs) - failed} done, {existing} skipped, {failed + len(errors)} failed")
+        say(f"{len(jobs) - failed} done, {existing.skipped} skipped, {failed + len(errors)} failed")
     if failed or errors:
         raise typer.Exit(FAILED)
 
@@ -144,17 +179,23 @@ class _BatchRunner:
     async def _finish(self, job: _FileJob) -> str:
         """Returns what belongs on standard output."""
         try:
-            result = self._work.render(str(job.path), await self._request(job.path))
-            if job.output:
-                await asyncio.to_thread(files.write_atomically, job.output, result)
-                return ""
+            origin = await asyncio.to_thread(_origin, job.path) if job.outputs else None
+            events = await self._request(job.path)
+            return await asyncio.to_thread(self._deliver, job, events, origin)
         except (_BadFile, OSError) as error:
             self._failed += 1
             cause = describe(error).removeprefix(f"{job.path}: ")
             self._display.say(f"error: {job.path}: {cause}")
             return ""
-        label = f"{printable(job.path)}: " if job.labelled else ""
-        return "".join(label + line for line in result.splitlines(keepends=True))
+
+    def _deliver(self, job: _FileJob, events: Collector, origin: Origin | None) -> str:
+        renderers, name = self._work.renderers, str(job.path)
+        for format, output in job.outputs.items():
+            files.write_atomically(output, renderers[format](name, events), origin)
+        if job.outputs:
+            return ""
+        [render] = renderers.values()
+        return labelled(name, render(name, events)) if job.labelled else render(name, events)
 
     async def _request(self, path: Path) -> Collector:
         # Unbuffered, because Python cannot exit while a thread holds the lock of sys.stdin.

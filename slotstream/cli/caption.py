@@ -3,17 +3,19 @@
 from functools import partial
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
-from slotstream.cli import batch, files, flags
+from slotstream.cli import batch, files, flags, formats
 from slotstream.cli.flags import OutputFormat
 from slotstream.cli.target import Target
-from slotstream.cli.terminal import json_line, printable
+from slotstream.cli.terminal import json_line
+from slotstream.cli.transcripts import score, text_lines
 from slotstream.client.options import CaptionOptions
 from slotstream.client.results import Collector
 
 
 def caption(
+    context: Context,
     images: Annotated[
         list[str],
         Argument(metavar="IMAGE", help="Images, folders of them, or - for standard input."),
@@ -24,9 +26,10 @@ def caption(
         list[str] | None,
         Option(metavar="TEXT", help="A beginning to continue. Repeat it for several captions."),
     ] = None,
-    format: Annotated[
-        OutputFormat, Option(help="json prints one object a line.")
-    ] = OutputFormat.TEXT,
+    alt_text: Annotated[
+        bool, Option("--alt-text", help="Write a sentence fit for an alt attribute.")
+    ] = False,
+    format: Annotated[OutputFormat, Option(help=formats.FORMAT_HELP)] = OutputFormat.TEXT,
     output_dir: flags.OutputDir = None,
     skip_existing: flags.SkipExisting = False,
     concurrency: flags.Concurrency = 8,
@@ -50,6 +53,7 @@ def caption(
         model=target.served_name,
         priority=priority.value if priority else None,
         prompt=prompt,
+        alt_text=alt_text,
         num_beams=num_beams,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -59,8 +63,7 @@ def caption(
     )
     work = batch.FileTask(
         stream=lambda client, image: client.caption_stream(image, **options),
-        render=partial(_render, format),
-        format=format,
+        renderers={each: partial(_render, each) for each in formats.chosen(context, format)},
         other_media=files.RECORDINGS,
     )
     batch.run(work, images, target, output_dir, skip_existing, concurrency)
@@ -70,6 +73,14 @@ def _render(format: OutputFormat, file: str, events: Collector) -> str:
     result = events.caption()
     captions = [segment.text for segment in result.captions]
     if format is OutputFormat.TEXT:
-        return "".join(f"{printable(text)}\n" for text in captions)
-    ending = {"finish_reason": result.finish_reason, "warnings": result.warnings}
-    return json_line({"file": file, "text": result.text, "captions": captions, **ending})
+        return text_lines(captions)
+    return json_line(
+        {
+            "file": file,
+            "text": result.text,
+            "captions": captions,
+            "avg_logprobs": [score(segment.avg_logprob) for segment in result.captions],
+            "finish_reason": result.finish_reason,
+            "warnings": result.warnings,
+        }
+    )

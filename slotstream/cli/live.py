@@ -14,7 +14,7 @@ import typer
 
 from slotstream.cli.target import RetryPolicy, Target
 from slotstream.cli.terminal import Display
-from slotstream.cli.transcripts import TranscriptFormatter
+from slotstream.cli.transcripts import LiveFormatter
 from slotstream.client.blocking import Client
 from slotstream.client.options import Encoding, LiveOptions
 from slotstream.client.results import Done, Segment, Started
@@ -28,7 +28,7 @@ def transcribe_live(
     sample_rate: int,
     encoding: Encoding,
     options: LiveOptions,
-    formatter: TranscriptFormatter,
+    formatter: LiveFormatter,
 ) -> None:
     if sys.stdin.isatty():
         raise typer.BadParameter("--live needs a pipe, such as ffmpeg ... -f s16le - | slotstream")
@@ -45,14 +45,14 @@ def transcribe_live(
                         match event:
                             case Started():
                                 admitted.set_result(True)
-                                display.write(formatter.header())
                             case Segment():
                                 has_text = True
                                 draft.forget_final()
-                                display.write(formatter.segment(event))
                             case Done():
                                 for warning in event.warnings:
                                     display.say(f"warning: {warning}")
+                        if final := formatter.add(event):
+                            display.write(final)
                 if not has_text:
                     expected = f"one channel of {encoding} at {sample_rate} Hz"
                     display.say(f"warning: no speech was found; is the input {expected}?")
@@ -62,6 +62,9 @@ def transcribe_live(
                     raise
                 admitted.set_result(False)
                 time.sleep(retries.delay(error))
+            finally:
+                if has_text:  # Whatever ended the call, the text that came before is right.
+                    display.write(formatter.flush())
         raise KeyboardInterrupt
 
 

@@ -33,6 +33,11 @@ def printable(text: object) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
+def labelled(name: object, text: str) -> str:
+    """Begins each line with the name of its input."""
+    return "".join(f"{printable(name)}: {line}" for line in text.splitlines(keepends=True))
+
+
 def json_line(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"

@@ -55,6 +55,8 @@ class TranscribeOptions(_RequestOptions, total=False):
     no_speech_threshold: float | None
     split_channels: bool | None
     track: int | None
+    start_seconds: float | None
+    end_seconds: float | None
 
 
 class _LiveMode(TypedDict, total=False):
@@ -73,6 +75,7 @@ class LiveOptions(TranscribeOptions, _LiveMode, total=False):
 class CaptionOptions(_RequestOptions, total=False):
     # A beginning to continue, or several: each gives one caption.
     prompt: str | Sequence[str] | None
+    alt_text: bool | None
 
 
 class EvictOptions(TypedDict, total=False):

@@ -97,7 +97,8 @@ class Gateway:
     def transcribe(
         self, caller: Caller, options: TranscribeOptions, chunks: _Chunks, size: int | None = None
     ) -> _Events:
-        if size is None and not options.split_channels and not options.HasField("track"):
+        partly = options.start_seconds or options.HasField("end_seconds")
+        if size is None and not (options.split_channels or options.HasField("track") or partly):
             work = functools.partial(_on_upload_or_recording, chunks)
         else:
             work = functools.partial(_on_upload, transcribe_file, chunks, size)

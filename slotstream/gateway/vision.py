@@ -16,6 +16,7 @@ from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.requests.budget import MediaCalls
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.requests.tasks import StreamingTask, cancel
+from slotstream.gateway.text.alt_text import AltTextEditor
 from slotstream.gateway.text.sampling_params import read_sampling_params
 from slotstream_protos.internal.decoder_pb2 import DecodeResponse, Finish, Phrase, SamplingParams
 from slotstream_protos.v1 import events_pb2
@@ -42,6 +43,8 @@ class Prompt:
 class VisionAdapter(ABC):
     """One request's checked prompts, and what the caption pipeline asks of a model family."""
 
+    invented_words: Sequence[str] = ()  # The model writes them, and they mean nothing.
+
     def __init__(self, model: ServedModel, asked: CaptionOptions) -> None:
         assert isinstance(model.spec, VisionSpec)
         self.spec, self.tokenizer = model.spec, model.tokenizer
@@ -50,7 +53,9 @@ class VisionAdapter(ABC):
         params = read_sampling_params(model, asked.decoding)
         if not params.HasField("max_new_tokens"):
             params.max_new_tokens = params.min_new_tokens + DEFAULT_NEW_TOKENS
-        params.suppressed.extend(self.suppressed(asked.decoding.suppress_words))
+        self.alt_text = asked.alt_text
+        unwanted = self.invented_words if asked.alt_text else ()
+        params.suppressed.extend(self.suppressed([*asked.decoding.suppress_words, *unwanted]))
         self.beams = max(params.num_beams, 1)
         self.prompts = [self._read(model.name, text, params) for text in asked.prompts or [""]]
 
@@ -93,6 +98,7 @@ class CaptionDraft:
         # The prompt is given back as it was typed, which the tokenizer would not do.
         self._detokenize(prompt.tokens, True)
         self._unsent = prompt.text
+        self._editor = AltTextEditor() if adapter.alt_text else None
 
     def add(self, response: DecodeResponse) -> TextDelta | None:
         segment = self.segment
@@ -106,6 +112,8 @@ class CaptionDraft:
         elif not response.tokens:
             return None
         text, self._unsent = self._unsent + text, ""
+        if self._editor:
+            text = self._editor.add(text, self.finish is not None)
         if not segment.text:
             text = text.lstrip()
         segment.text += text
@@ -191,7 +199,7 @@ class _Captions:
 
 
 def _cut_warning(draft: CaptionDraft, adapter: VisionAdapter) -> str:
-    which = f"caption {draft.segment.window}" if len(adapter.prompts) > 1 else "the caption"
+    which = f"caption {draft.segment.window + 1}" if len(adapter.prompts) > 1 else "the caption"
     count = len(draft.segment.tokens)
     full = len(draft.prompt.tokens) + count >= adapter.spec.max_target_positions
     limit = "the model's limit" if full else "max_new_tokens"

@@ -21,16 +21,6 @@ from tests.support.stack import eventually
 HOSTILE = "[bold red]x[blink] \x1b]0;owned\x07 \udcff é.flac"
 
 
-@pytest.fixture
-def run(monkeypatch, capfd):
-    return command.in_process(monkeypatch, capfd)
-
-
-@pytest.fixture
-def transcribe(run, speech_server):
-    return lambda *arguments: run("transcribe", *arguments, "--server", speech_server.address)
-
-
 @pytest.fixture(scope="module")
 def text(speech_client):
     return speech_client.transcribe(SPEECH).text
@@ -164,6 +154,13 @@ def test_a_warming_and_then_a_busy_server_is_waited_for(stack, text):
         (["--language", "klingon"], 3, "klingon"),
         (["--format", "doc"], 2, "'doc' is not one of"),
         (["--format", "srt"], 2, "need --output-dir"),
+        (["--format", "doc", "--format", "json"], 2, "'doc' is not one of"),
+        (["--format", "text", "--format", "json"], 2, "2 formats need --output-dir"),
+        (["--max-lines", "0"], 2, "--max-lines must be from 1"),
+        (["--min-gap", "nan"], 2, "--min-gap must be from 0"),
+        (["--start", "1:75"], 2, "--start must be a time"),
+        (["--start", "1:00", "--end", "59"], 2, "--end must be after"),
+        (["--channel-name", "Ann"], 2, "needs --split-channels"),
         ([""], 2, "name is empty"),
         (["--skip-existing"], 2, "needs --output-dir"),
         (["--tls-ca", "absent.pem"], 1, "absent.pem: No such file"),

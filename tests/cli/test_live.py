@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import command
 from tests.support.media import audio_bytes, clip_a, clip_b, pcm16, silence
+from tests.support.subtitles import broken_limits, read_back
 
 
 @pytest.fixture
@@ -35,6 +36,15 @@ def test_a_line_comes_at_each_pause_and_the_last_words_when_the_input_closes(liv
     rest, said = process.communicate(pcm16(clip_b()))
     assert (process.returncode, said) == (0, b"")
     assert "beautiful" in json.loads(rest.splitlines()[-1])["text"]
+
+
+def test_a_cue_comes_at_each_pause_without_waiting_for_the_next(live):
+    process = live("--format", "srt")
+    say(process, clip_a(), silence(2))
+    first = b"".join(iter(process.stdout.readline, b"\n")) + b"\n"
+    assert b"morning train" in first and b"rain." in first
+    cues = read_back((first + process.communicate(pcm16(clip_b()))[0]).decode())
+    assert "beautiful" in cues[-1].text and not broken_limits(cues)
 
 
 def test_ctrl_c_closes_the_input_and_still_gives_the_last_words(live):

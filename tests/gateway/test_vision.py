@@ -113,6 +113,13 @@ def test_suppressing_arafed_gives_a_caption_without_any_form_of_it(client, eval_
     assert caption.text == "there are many people standing on the back of a boat"
 
 
+def test_alt_text_is_a_sentence_whole_and_streamed(client):
+    events = list(client.caption_stream(PHOTO, alt_text=True))
+    [caption] = segments(events)
+    assert caption.text.startswith("A cup of coffee") and caption.text.endswith(".")
+    assert standing_text(events) == {0: caption.text}
+
+
 def test_what_is_not_an_image_is_refused_and_holds_no_slot(server, client):
     with pytest.raises(SlotstreamError, match="an audio or video recording") as raised:
         client.caption(SPEECH)
@@ -148,7 +155,7 @@ def test_more_prompts_than_sequences_take_turns_on_one_lease(stack, small):
         together = client.caption(PHOTO, prompt=prompts, **options)
         after = server.wait_idle().replicas[0]
     assert [caption.text for caption in together.captions] == alone
-    assert together.warnings[4] == "caption 4 was cut after 5 tokens, at max_new_tokens"
+    assert together.warnings[4] == "caption 5 was cut after 5 tokens, at max_new_tokens"
     assert after.cache.leases == before.cache.leases + 1
     assert after.encoder.windows == before.encoder.windows + 1
 

@@ -26,35 +26,35 @@ from slotstream_protos.v1 import decoding_pb2 as slotstream__protos_dot_v1_dot_d
 from slotstream_protos.v1 import events_pb2 as slotstream__protos_dot_v1_dot_events__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!slotstream_protos/v1/speech.proto\x12\rslotstream.v1\x1a#slotstream_protos/v1/decoding.proto\x1a!slotstream_protos/v1/events.proto\"\xac\x05\n\x11TranscribeOptions\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x10\n\x08language\x18\x03 \x01(\t\x12\x1b\n\x13language_candidates\x18\x04 \x03(\t\x12!\n\x04task\x18\x05 \x01(\x0e\x32\x13.slotstream.v1.Task\x12\x0e\n\x06prompt\x18\x06 \x01(\t\x12\x10\n\x08hotwords\x18\x07 \x03(\t\x12\x17\n\x0fword_timestamps\x18\x08 \x01(\x08\x12\x17\n\ntimestamps\x18\t \x01(\x08H\x00\x88\x01\x01\x12\x10\n\x03vad\x18\n \x01(\x08H\x01\x88\x01\x01\x12\"\n\x1a\x63ondition_on_previous_text\x18\x0b \x01(\x08\x12\x15\n\x08\x66\x61llback\x18\x0c \x01(\x08H\x02\x88\x01\x01\x12(\n\x1b\x63ompression_ratio_threshold\x18\r \x01(\x02H\x03\x88\x01\x01\x12\x1e\n\x11logprob_threshold\x18\x0e \x01(\x02H\x04\x88\x01\x01\x12 \n\x13no_speech_threshold\x18\x0f \x01(\x02H\x05\x88\x01\x01\x12\x16\n\x0esplit_channels\x18\x10 \x01(\x08\x12\x12\n\x05track\x18\x11 \x01(\x05H\x06\x88\x01\x01\x12)\n\x08\x64\x65\x63oding\x18\x12 \x01(\x0b\x32\x17.slotstream.v1.Decoding\x12\x17\n\x0ftarget_language\x18\x13 \x01(\t\x12)\n\x08priority\x18\x14 \x01(\x0e\x32\x17.slotstream.v1.PriorityB\r\n\x0b_timestampsB\x06\n\x04_vadB\x0b\n\t_fallbackB\x1e\n\x1c_compression_ratio_thresholdB\x14\n\x12_logprob_thresholdB\x16\n\x14_no_speech_thresholdB\x08\n\x06_track\"U\n\x11TranscribeRequest\x12\r\n\x05\x61udio\x18\x01 \x01(\x0c\x12\x31\n\x07options\x18\x02 \x01(\x0b\x32 .slotstream.v1.TranscribeOptions\"\x8d\x02\n\nTranscript\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08language\x18\x02 \x01(\t\x12!\n\x14language_probability\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12\x10\n\x08\x64uration\x18\x04 \x01(\x01\x12(\n\x08segments\x18\x05 \x03(\x0b\x32\x16.slotstream.v1.Segment\x12\x32\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1b.slotstream.v1.FinishReason\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x12\n\nrequest_id\x18\x08 \x01(\t\x12\r\n\x05model\x18\t \x01(\tB\x17\n\x15_language_probability\"\xba\x01\n\x1aStreamingTranscribeRequest\x12\x30\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x1e.slotstream.v1.StreamingConfigH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x12\'\n\x06\x63ommit\x18\x03 \x01(\x0b\x32\x15.slotstream.v1.CommitH\x00\x12%\n\x05\x63lear\x18\x04 \x01(\x0b\x32\x14.slotstream.v1.ClearH\x00\x42\t\n\x07message\"\x08\n\x06\x43ommit\"\x07\n\x05\x43lear\"\x9e\x01\n\x0fStreamingConfig\x12\x31\n\x07options\x18\x01 \x01(\x0b\x32 .slotstream.v1.TranscribeOptions\x12\'\n\x04\x66ile\x18\x02 \x01(\x0b\x32\x17.slotstream.v1.FileModeH\x00\x12\'\n\x04live\x18\x03 \x01(\x0b\x32\x17.slotstream.v1.LiveModeH\x00\x42\x06\n\x04mode\"2\n\x08\x46ileMode\x12\x17\n\nsize_bytes\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\r\n\x0b_size_bytes\"\xb4\x02\n\x08LiveMode\x12\x18\n\x0bsample_rate\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12)\n\x08\x65ncoding\x18\x02 \x01(\x0e\x32\x17.slotstream.v1.Encoding\x12\x16\n\x0e\x63ommitted_text\x18\x03 \x01(\x08\x12\x1c\n\x0finterim_results\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x13\n\x0bturn_events\x18\x05 \x01(\x08\x12\x1c\n\x0fsilence_seconds\x18\x06 \x01(\x02H\x02\x88\x01\x01\x12\x14\n\x0cmanual_turns\x18\x07 \x01(\x08\x12\x1a\n\rvad_threshold\x18\x08 \x01(\x02H\x03\x88\x01\x01\x42\x0e\n\x0c_sample_rateB\x12\n\x10_interim_resultsB\x12\n\x10_silence_secondsB\x10\n\x0e_vad_threshold*E\n\x04Task\x12\x14\n\x10TASK_UNSPECIFIED\x10\x00\x12\x13\n\x0fTASK_TRANSCRIBE\x10\x01\x12\x12\n\x0eTASK_TRANSLATE\x10\x02*{\n\x08\x45ncoding\x12\x18\n\x14\x45NCODING_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45NCODING_PCM_S16LE\x10\x01\x12\x16\n\x12\x45NCODING_PCM_F32LE\x10\x02\x12\x12\n\x0e\x45NCODING_MULAW\x10\x03\x12\x11\n\rENCODING_ALAW\x10\x04\x32\xfd\x01\n\x06Speech\x12I\n\nTranscribe\x12 .slotstream.v1.TranscribeRequest\x1a\x19.slotstream.v1.Transcript\x12L\n\x10TranscribeStream\x12 .slotstream.v1.TranscribeRequest\x1a\x14.slotstream.v1.Event0\x01\x12Z\n\x13StreamingTranscribe\x12).slotstream.v1.StreamingTranscribeRequest\x1a\x14.slotstream.v1.Event(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!slotstream_protos/v1/speech.proto\x12\rslotstream.v1\x1a#slotstream_protos/v1/decoding.proto\x1a!slotstream_protos/v1/events.proto\"\xed\x05\n\x11TranscribeOptions\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x10\n\x08language\x18\x03 \x01(\t\x12\x1b\n\x13language_candidates\x18\x04 \x03(\t\x12!\n\x04task\x18\x05 \x01(\x0e\x32\x13.slotstream.v1.Task\x12\x0e\n\x06prompt\x18\x06 \x01(\t\x12\x10\n\x08hotwords\x18\x07 \x03(\t\x12\x17\n\x0fword_timestamps\x18\x08 \x01(\x08\x12\x17\n\ntimestamps\x18\t \x01(\x08H\x00\x88\x01\x01\x12\x10\n\x03vad\x18\n \x01(\x08H\x01\x88\x01\x01\x12\"\n\x1a\x63ondition_on_previous_text\x18\x0b \x01(\x08\x12\x15\n\x08\x66\x61llback\x18\x0c \x01(\x08H\x02\x88\x01\x01\x12(\n\x1b\x63ompression_ratio_threshold\x18\r \x01(\x02H\x03\x88\x01\x01\x12\x1e\n\x11logprob_threshold\x18\x0e \x01(\x02H\x04\x88\x01\x01\x12 \n\x13no_speech_threshold\x18\x0f \x01(\x02H\x05\x88\x01\x01\x12\x16\n\x0esplit_channels\x18\x10 \x01(\x08\x12\x12\n\x05track\x18\x11 \x01(\x05H\x06\x88\x01\x01\x12)\n\x08\x64\x65\x63oding\x18\x12 \x01(\x0b\x32\x17.slotstream.v1.Decoding\x12\x17\n\x0ftarget_language\x18\x13 \x01(\t\x12)\n\x08priority\x18\x14 \x01(\x0e\x32\x17.slotstream.v1.Priority\x12\x15\n\rstart_seconds\x18\x15 \x01(\x01\x12\x18\n\x0b\x65nd_seconds\x18\x16 \x01(\x01H\x07\x88\x01\x01\x42\r\n\x0b_timestampsB\x06\n\x04_vadB\x0b\n\t_fallbackB\x1e\n\x1c_compression_ratio_thresholdB\x14\n\x12_logprob_thresholdB\x16\n\x14_no_speech_thresholdB\x08\n\x06_trackB\x0e\n\x0c_end_seconds\"U\n\x11TranscribeRequest\x12\r\n\x05\x61udio\x18\x01 \x01(\x0c\x12\x31\n\x07options\x18\x02 \x01(\x0b\x32 .slotstream.v1.TranscribeOptions\"\x8d\x02\n\nTranscript\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x10\n\x08language\x18\x02 \x01(\t\x12!\n\x14language_probability\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12\x10\n\x08\x64uration\x18\x04 \x01(\x01\x12(\n\x08segments\x18\x05 \x03(\x0b\x32\x16.slotstream.v1.Segment\x12\x32\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1b.slotstream.v1.FinishReason\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x12\n\nrequest_id\x18\x08 \x01(\t\x12\r\n\x05model\x18\t \x01(\tB\x17\n\x15_language_probability\"\xba\x01\n\x1aStreamingTranscribeRequest\x12\x30\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x1e.slotstream.v1.StreamingConfigH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x12\'\n\x06\x63ommit\x18\x03 \x01(\x0b\x32\x15.slotstream.v1.CommitH\x00\x12%\n\x05\x63lear\x18\x04 \x01(\x0b\x32\x14.slotstream.v1.ClearH\x00\x42\t\n\x07message\"\x08\n\x06\x43ommit\"\x07\n\x05\x43lear\"\x9e\x01\n\x0fStreamingConfig\x12\x31\n\x07options\x18\x01 \x01(\x0b\x32 .slotstream.v1.TranscribeOptions\x12\'\n\x04\x66ile\x18\x02 \x01(\x0b\x32\x17.slotstream.v1.FileModeH\x00\x12\'\n\x04live\x18\x03 \x01(\x0b\x32\x17.slotstream.v1.LiveModeH\x00\x42\x06\n\x04mode\"2\n\x08\x46ileMode\x12\x17\n\nsize_bytes\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\r\n\x0b_size_bytes\"\xb4\x02\n\x08LiveMode\x12\x18\n\x0bsample_rate\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12)\n\x08\x65ncoding\x18\x02 \x01(\x0e\x32\x17.slotstream.v1.Encoding\x12\x16\n\x0e\x63ommitted_text\x18\x03 \x01(\x08\x12\x1c\n\x0finterim_results\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x13\n\x0bturn_events\x18\x05 \x01(\x08\x12\x1c\n\x0fsilence_seconds\x18\x06 \x01(\x02H\x02\x88\x01\x01\x12\x14\n\x0cmanual_turns\x18\x07 \x01(\x08\x12\x1a\n\rvad_threshold\x18\x08 \x01(\x02H\x03\x88\x01\x01\x42\x0e\n\x0c_sample_rateB\x12\n\x10_interim_resultsB\x12\n\x10_silence_secondsB\x10\n\x0e_vad_threshold*E\n\x04Task\x12\x14\n\x10TASK_UNSPECIFIED\x10\x00\x12\x13\n\x0fTASK_TRANSCRIBE\x10\x01\x12\x12\n\x0eTASK_TRANSLATE\x10\x02*{\n\x08\x45ncoding\x12\x18\n\x14\x45NCODING_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45NCODING_PCM_S16LE\x10\x01\x12\x16\n\x12\x45NCODING_PCM_F32LE\x10\x02\x12\x12\n\x0e\x45NCODING_MULAW\x10\x03\x12\x11\n\rENCODING_ALAW\x10\x04\x32\xfd\x01\n\x06Speech\x12I\n\nTranscribe\x12 .slotstream.v1.TranscribeRequest\x1a\x19.slotstream.v1.Transcript\x12L\n\x10TranscribeStream\x12 .slotstream.v1.TranscribeRequest\x1a\x14.slotstream.v1.Event0\x01\x12Z\n\x13StreamingTranscribe\x12).slotstream.v1.StreamingTranscribeRequest\x1a\x14.slotstream.v1.Event(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'slotstream_protos.v1.speech_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TASK']._serialized_start=1902
-  _globals['_TASK']._serialized_end=1971
-  _globals['_ENCODING']._serialized_start=1973
-  _globals['_ENCODING']._serialized_end=2096
+  _globals['_TASK']._serialized_start=1967
+  _globals['_TASK']._serialized_end=2036
+  _globals['_ENCODING']._serialized_start=2038
+  _globals['_ENCODING']._serialized_end=2161
   _globals['_TRANSCRIBEOPTIONS']._serialized_start=125
-  _globals['_TRANSCRIBEOPTIONS']._serialized_end=809
-  _globals['_TRANSCRIBEREQUEST']._serialized_start=811
-  _globals['_TRANSCRIBEREQUEST']._serialized_end=896
-  _globals['_TRANSCRIPT']._serialized_start=899
-  _globals['_TRANSCRIPT']._serialized_end=1168
-  _globals['_STREAMINGTRANSCRIBEREQUEST']._serialized_start=1171
-  _globals['_STREAMINGTRANSCRIBEREQUEST']._serialized_end=1357
-  _globals['_COMMIT']._serialized_start=1359
-  _globals['_COMMIT']._serialized_end=1367
-  _globals['_CLEAR']._serialized_start=1369
-  _globals['_CLEAR']._serialized_end=1376
-  _globals['_STREAMINGCONFIG']._serialized_start=1379
-  _globals['_STREAMINGCONFIG']._serialized_end=1537
-  _globals['_FILEMODE']._serialized_start=1539
-  _globals['_FILEMODE']._serialized_end=1589
-  _globals['_LIVEMODE']._serialized_start=1592
-  _globals['_LIVEMODE']._serialized_end=1900
-  _globals['_SPEECH']._serialized_start=2099
-  _globals['_SPEECH']._serialized_end=2352
+  _globals['_TRANSCRIBEOPTIONS']._serialized_end=874
+  _globals['_TRANSCRIBEREQUEST']._serialized_start=876
+  _globals['_TRANSCRIBEREQUEST']._serialized_end=961
+  _globals['_TRANSCRIPT']._serialized_start=964
+  _globals['_TRANSCRIPT']._serialized_end=1233
+  _globals['_STREAMINGTRANSCRIBEREQUEST']._serialized_start=1236
+  _globals['_STREAMINGTRANSCRIBEREQUEST']._serialized_end=1422
+  _globals['_COMMIT']._serialized_start=1424
+  _globals['_COMMIT']._serialized_end=1432
+  _globals['_CLEAR']._serialized_start=1434
+  _globals['_CLEAR']._serialized_end=1441
+  _globals['_STREAMINGCONFIG']._serialized_start=1444
+  _globals['_STREAMINGCONFIG']._serialized_end=1602
+  _globals['_FILEMODE']._serialized_start=1604
+  _globals['_FILEMODE']._serialized_end=1654
+  _globals['_LIVEMODE']._serialized_start=1657
+  _globals['_LIVEMODE']._serialized_end=1965
+  _globals['_SPEECH']._serialized_start=2164
+  _globals['_SPEECH']._serialized_end=2417
 # @@protoc_insertion_point(module_scope)

@@ -89,6 +89,8 @@ class TranscribeOptions(google.protobuf.message.Message):
     DECODING_FIELD_NUMBER: builtins.int
     TARGET_LANGUAGE_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
+    START_SECONDS_FIELD_NUMBER: builtins.int
+    END_SECONDS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """Empty: the first speech model that is served."""
     request_id: builtins.str
@@ -122,6 +124,12 @@ class TranscribeOptions(google.protobuf.message.Message):
     is English. Model.target_languages has the choices.
     """
     priority: slotstream_protos.v1.decoding_pb2.Priority.ValueType
+    start_seconds: builtins.float
+    """Transcribes only this part of a file. Times in the result stay those of the whole file, and
+    its duration is the part's.
+    """
+    end_seconds: builtins.float
+    """Unset: the end of the file."""
     @property
     def language_candidates(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Limits detection to these languages."""
@@ -155,11 +163,15 @@ class TranscribeOptions(google.protobuf.message.Message):
         decoding: slotstream_protos.v1.decoding_pb2.Decoding | None = ...,
         target_language: builtins.str = ...,
         priority: slotstream_protos.v1.decoding_pb2.Priority.ValueType = ...,
+        start_seconds: builtins.float = ...,
+        end_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_compression_ratio_threshold", b"_compression_ratio_threshold", "_fallback", b"_fallback", "_logprob_threshold", b"_logprob_threshold", "_no_speech_threshold", b"_no_speech_threshold", "_timestamps", b"_timestamps", "_track", b"_track", "_vad", b"_vad", "compression_ratio_threshold", b"compression_ratio_threshold", "decoding", b"decoding", "fallback", b"fallback", "logprob_threshold", b"logprob_threshold", "no_speech_threshold", b"no_speech_threshold", "timestamps", b"timestamps", "track", b"track", "vad", b"vad"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compression_ratio_threshold", b"_compression_ratio_threshold", "_fallback", b"_fallback", "_logprob_threshold", b"_logprob_threshold", "_no_speech_threshold", b"_no_speech_threshold", "_timestamps", b"_timestamps", "_track", b"_track", "_vad", b"_vad", "compression_ratio_threshold", b"compression_ratio_threshold", "condition_on_previous_text", b"condition_on_previous_text", "decoding", b"decoding", "fallback", b"fallback", "hotwords", b"hotwords", "language", b"language", "language_candidates", b"language_candidates", "logprob_threshold", b"logprob_threshold", "model", b"model", "no_speech_threshold", b"no_speech_threshold", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "split_channels", b"split_channels", "target_language", b"target_language", "task", b"task", "timestamps", b"timestamps", "track", b"track", "vad", b"vad", "word_timestamps", b"word_timestamps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compression_ratio_threshold", b"_compression_ratio_threshold", "_end_seconds", b"_end_seconds", "_fallback", b"_fallback", "_logprob_threshold", b"_logprob_threshold", "_no_speech_threshold", b"_no_speech_threshold", "_timestamps", b"_timestamps", "_track", b"_track", "_vad", b"_vad", "compression_ratio_threshold", b"compression_ratio_threshold", "decoding", b"decoding", "end_seconds", b"end_seconds", "fallback", b"fallback", "logprob_threshold", b"logprob_threshold", "no_speech_threshold", b"no_speech_threshold", "timestamps", b"timestamps", "track", b"track", "vad", b"vad"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compression_ratio_threshold", b"_compression_ratio_threshold", "_end_seconds", b"_end_seconds", "_fallback", b"_fallback", "_logprob_threshold", b"_logprob_threshold", "_no_speech_threshold", b"_no_speech_threshold", "_timestamps", b"_timestamps", "_track", b"_track", "_vad", b"_vad", "compression_ratio_threshold", b"compression_ratio_threshold", "condition_on_previous_text", b"condition_on_previous_text", "decoding", b"decoding", "end_seconds", b"end_seconds", "fallback", b"fallback", "hotwords", b"hotwords", "language", b"language", "language_candidates", b"language_candidates", "logprob_threshold", b"logprob_threshold", "model", b"model", "no_speech_threshold", b"no_speech_threshold", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "split_channels", b"split_channels", "start_seconds", b"start_seconds", "target_language", b"target_language", "task", b"task", "timestamps", b"timestamps", "track", b"track", "vad", b"vad", "word_timestamps", b"word_timestamps"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compression_ratio_threshold", b"_compression_ratio_threshold"]) -> typing.Literal["compression_ratio_threshold"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_end_seconds", b"_end_seconds"]) -> typing.Literal["end_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_fallback", b"_fallback"]) -> typing.Literal["fallback"] | None: ...
     @typing.overload

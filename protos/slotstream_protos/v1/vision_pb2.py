@@ -26,7 +26,7 @@ from slotstream_protos.v1 import decoding_pb2 as slotstream__protos_dot_v1_dot_d
 from slotstream_protos.v1 import events_pb2 as slotstream__protos_dot_v1_dot_events__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!slotstream_protos/v1/vision.proto\x12\rslotstream.v1\x1a#slotstream_protos/v1/decoding.proto\x1a!slotstream_protos/v1/events.proto\"\x9a\x01\n\x0e\x43\x61ptionOptions\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0f\n\x07prompts\x18\x03 \x03(\t\x12)\n\x08\x64\x65\x63oding\x18\x04 \x01(\x0b\x32\x17.slotstream.v1.Decoding\x12)\n\x08priority\x18\x05 \x01(\x0e\x32\x17.slotstream.v1.Priority\"O\n\x0e\x43\x61ptionRequest\x12\r\n\x05image\x18\x01 \x01(\x0c\x12.\n\x07options\x18\x02 \x01(\x0b\x32\x1d.slotstream.v1.CaptionOptions\"\xb2\x01\n\x0f\x43\x61ptionResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12(\n\x08\x63\x61ptions\x18\x02 \x03(\x0b\x32\x16.slotstream.v1.Segment\x12\x32\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1b.slotstream.v1.FinishReason\x12\x10\n\x08warnings\x18\x04 \x03(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\r\n\x05model\x18\x06 \x01(\t\"n\n\x17StreamingCaptionRequest\x12\x37\n\x06\x63onfig\x18\x01 \x01(\x0b\x32%.slotstream.v1.StreamingCaptionConfigH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\t\n\x07message\"p\n\x16StreamingCaptionConfig\x12.\n\x07options\x18\x01 \x01(\x0b\x32\x1d.slotstream.v1.CaptionOptions\x12\x17\n\nsize_bytes\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\r\n\x0b_size_bytes2\xf0\x01\n\x06Vision\x12H\n\x07\x43\x61ption\x12\x1d.slotstream.v1.CaptionRequest\x1a\x1e.slotstream.v1.CaptionResponse\x12\x46\n\rCaptionStream\x12\x1d.slotstream.v1.CaptionRequest\x1a\x14.slotstream.v1.Event0\x01\x12T\n\x10StreamingCaption\x12&.slotstream.v1.StreamingCaptionRequest\x1a\x14.slotstream.v1.Event(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!slotstream_protos/v1/vision.proto\x12\rslotstream.v1\x1a#slotstream_protos/v1/decoding.proto\x1a!slotstream_protos/v1/events.proto\"\xac\x01\n\x0e\x43\x61ptionOptions\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0f\n\x07prompts\x18\x03 \x03(\t\x12)\n\x08\x64\x65\x63oding\x18\x04 \x01(\x0b\x32\x17.slotstream.v1.Decoding\x12)\n\x08priority\x18\x05 \x01(\x0e\x32\x17.slotstream.v1.Priority\x12\x10\n\x08\x61lt_text\x18\x06 \x01(\x08\"O\n\x0e\x43\x61ptionRequest\x12\r\n\x05image\x18\x01 \x01(\x0c\x12.\n\x07options\x18\x02 \x01(\x0b\x32\x1d.slotstream.v1.CaptionOptions\"\xb2\x01\n\x0f\x43\x61ptionResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12(\n\x08\x63\x61ptions\x18\x02 \x03(\x0b\x32\x16.slotstream.v1.Segment\x12\x32\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1b.slotstream.v1.FinishReason\x12\x10\n\x08warnings\x18\x04 \x03(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\r\n\x05model\x18\x06 \x01(\t\"n\n\x17StreamingCaptionRequest\x12\x37\n\x06\x63onfig\x18\x01 \x01(\x0b\x32%.slotstream.v1.StreamingCaptionConfigH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\t\n\x07message\"p\n\x16StreamingCaptionConfig\x12.\n\x07options\x18\x01 \x01(\x0b\x32\x1d.slotstream.v1.CaptionOptions\x12\x17\n\nsize_bytes\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\r\n\x0b_size_bytes2\xf0\x01\n\x06Vision\x12H\n\x07\x43\x61ption\x12\x1d.slotstream.v1.CaptionRequest\x1a\x1e.slotstream.v1.CaptionResponse\x12\x46\n\rCaptionStream\x12\x1d.slotstream.v1.CaptionRequest\x1a\x14.slotstream.v1.Event0\x01\x12T\n\x10StreamingCaption\x12&.slotstream.v1.StreamingCaptionRequest\x1a\x14.slotstream.v1.Event(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,15 +34,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'slotstream_protos.v1.vision
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CAPTIONOPTIONS']._serialized_start=125
-  _globals['_CAPTIONOPTIONS']._serialized_end=279
-  _globals['_CAPTIONREQUEST']._serialized_start=281
-  _globals['_CAPTIONREQUEST']._serialized_end=360
-  _globals['_CAPTIONRESPONSE']._serialized_start=363
-  _globals['_CAPTIONRESPONSE']._serialized_end=541
-  _globals['_STREAMINGCAPTIONREQUEST']._serialized_start=543
-  _globals['_STREAMINGCAPTIONREQUEST']._serialized_end=653
-  _globals['_STREAMINGCAPTIONCONFIG']._serialized_start=655
-  _globals['_STREAMINGCAPTIONCONFIG']._serialized_end=767
-  _globals['_VISION']._serialized_start=770
-  _globals['_VISION']._serialized_end=1010
+  _globals['_CAPTIONOPTIONS']._serialized_end=297
+  _globals['_CAPTIONREQUEST']._serialized_start=299
+  _globals['_CAPTIONREQUEST']._serialized_end=378
+  _globals['_CAPTIONRESPONSE']._serialized_start=381
+  _globals['_CAPTIONRESPONSE']._serialized_end=559
+  _globals['_STREAMINGCAPTIONREQUEST']._serialized_start=561
+  _globals['_STREAMINGCAPTIONREQUEST']._serialized_end=671
+  _globals['_STREAMINGCAPTIONCONFIG']._serialized_start=673
+  _globals['_STREAMINGCAPTIONCONFIG']._serialized_end=785
+  _globals['_VISION']._serialized_start=788
+  _globals['_VISION']._serialized_end=1028
 # @@protoc_insertion_point(module_scope)

@@ -23,11 +23,16 @@ class CaptionOptions(google.protobuf.message.Message):
     PROMPTS_FIELD_NUMBER: builtins.int
     DECODING_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
+    ALT_TEXT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """Empty: the first captioning model that is served."""
     request_id: builtins.str
     """Empty: the server makes one."""
     priority: slotstream_protos.v1.decoding_pb2.Priority.ValueType
+    alt_text: builtins.bool
+    """Makes each caption a sentence fit for an `alt` attribute: with a capital and a full stop, and
+    without an opening such as "there is" or a word that the model invents.
+    """
     @property
     def prompts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Beginnings to continue, such as "a photograph of". Each gives one caption, and they share one
@@ -44,9 +49,10 @@ class CaptionOptions(google.protobuf.message.Message):
         prompts: collections.abc.Iterable[builtins.str] | None = ...,
         decoding: slotstream_protos.v1.decoding_pb2.Decoding | None = ...,
         priority: slotstream_protos.v1.decoding_pb2.Priority.ValueType = ...,
+        alt_text: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["decoding", b"decoding"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["decoding", b"decoding", "model", b"model", "priority", b"priority", "prompts", b"prompts", "request_id", b"request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alt_text", b"alt_text", "decoding", b"decoding", "model", b"model", "priority", b"priority", "prompts", b"prompts", "request_id", b"request_id"]) -> None: ...
 
 global___CaptionOptions = CaptionOptions
 

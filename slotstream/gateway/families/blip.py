@@ -18,6 +18,8 @@ _INVENTED_WORD = re.compile(r"araf\w*", re.IGNORECASE)
 
 
 class BlipAdapter(VisionAdapter):
+    invented_words = ("arafed",)
+
     def prompt(self, text: str) -> list[int]:
         tokens = self.tokenizer.encode(text, add_special_tokens=False).ids
         return [self.spec.decoder_start_token_id, *tokens]

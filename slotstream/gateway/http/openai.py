@@ -1,5 +1,6 @@
 """OpenAI's routes for audio and models, and a route for captions in their shape."""
 
+import asyncio
 import math
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -29,6 +30,7 @@ from slotstream.gateway.http.access import TheCaller, TheGateway
 from slotstream.gateway.http.errors import BadField
 from slotstream.gateway.requests.results import collect_caption, collect_transcript
 from slotstream.gateway.speech.options import language_code, language_name
+from slotstream.subtitles.rules import LINE_WIDTH, SubtitleOptions, SubtitleRules
 from slotstream_protos.v1 import events_pb2
 from slotstream_protos.v1.events_pb2 import Event
 
@@ -68,7 +70,11 @@ async def _answer(
 ) -> Response:
     format = form.take("response_format", _Format, "json")
     streamed = form.take("stream", bool, False)
-    line_width = form.take("max_line_width", _LineWidth, subtitles.LINE_WIDTH)
+    rules = _take_subtitle_rules(form)
+    names = form.take("channel_names", Sequence[str], ())
+    if names and not options["split_channels"]:
+        raise BadField("channel_names", "needs split_channels")
+    names = names if options["split_channels"] else None
     if streamed and format not in ("json", "text"):
         raise BadField("response_format", f"must be json or text when streaming, not {format}")
     _take_openai_fields(form, format, options)
@@ -86,18 +92,29 @@ async def _answer(
     response: Response
     match format:
         case "text":
-            response = PlainTextResponse(f"{transcript.text}\n")
-        case "srt":
-            text = subtitles.to_srt(transcript.segments, max_line_width=line_width)
-            response = PlainTextResponse(text)
-        case "vtt":
-            text = subtitles.to_vtt(transcript.segments, max_line_width=line_width)
-            response = Response(text, media_type="text/vtt")
+            response = PlainTextResponse(
+                subtitles.to_text(transcript.segments, channel_names=names)
+            )
+        case "srt" | "vtt":
+            write = subtitles.to_srt if format == "srt" else subtitles.to_vtt
+            # An hour of speech takes about a second.
+            text = await asyncio.to_thread(write, transcript.segments, channel_names=names, **rules)
+            response = Response(text, media_type="text/plain" if format == "srt" else "text/vtt")
         case _:
             body = _brief(transcript) if format == "json" else _verbose(transcript, options)
             response = JSONResponse(body | _logprobs(tokenizer, transcript.segments))
     warnings = transcript.warnings + form.warnings()
     return replies.with_headers(response, transcript.request_id, warnings)
+
+
+def _take_subtitle_rules(form: forms.Form) -> dict[str, Any]:
+    kinds = SubtitleOptions.__annotations__.items()
+    given = {name: value for name, kind in kinds if (value := form.take(name, kind)) is not None}
+    try:
+        return asdict(SubtitleRules(form.take("max_line_width", _LineWidth, LINE_WIDTH), **given))
+    except ValueError as error:
+        name, _, problem = str(error).partition(" ")
+        raise BadField(name, problem) from None
 
 
 def _take_openai_fields(form: forms.Form, format: str, options: dict[str, Any]) -> None:
@@ -111,6 +128,8 @@ def _take_openai_fields(form: forms.Form, format: str, options: dict[str, Any]) 
     if "word" in form.take("timestamp_granularities", _Granularities, ()):
         if format in ("json", "text"):
             raise BadField("timestamp_granularities", "needs response_format verbose_json")
+        options["word_timestamps"] = True
+    if format in ("srt", "vtt") and options["word_timestamps"] is None:
         options["word_timestamps"] = True
 
 

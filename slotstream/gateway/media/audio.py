@@ -24,7 +24,7 @@ _PLACES_NAMED = 5  # in the warning about damage
 
 
 class AudioReader:
-    """A context manager. `warnings` is complete once `blocks` has ended."""
+    """A context manager. `warnings` covers what `blocks` has read so far."""
 
     def __init__(
         self,
@@ -48,7 +48,8 @@ class AudioReader:
             raise
         self.channels = first.layout.nb_channels if split_channels else 1
         self.stated_seconds = self._track.stated_seconds or None
-        self.warnings = self._track.unused_tracks() if track is None else []
+        self._unused_tracks = self._track.unused_tracks() if track is None else []
+        self._cut_short = False
 
     def __enter__(self) -> Self:
         return self
@@ -82,19 +83,22 @@ class AudioReader:
                 break
             self._check_stated_duration()
             cut_short = yield from self._play(read_frames(self._track))
-        self._warn(cut_short)
+        self._cut_short = cut_short
 
-    def _warn(self, cut_short: bool) -> None:
+    @property
+    def warnings(self) -> list[str]:
+        warnings = list(self._unused_tracks)
         # The broken last frame of a file that was cut is no news.
-        end = self._seconds - 0.5 if cut_short else math.inf
+        end = self._seconds - 0.5 if self._cut_short else math.inf
         if places := [f"{place:.1f} s" for place in self._damaged_at if place < end]:
             more = " and later" if places[_PLACES_NAMED:] else ""
-            self.warnings.append(
+            warnings.append(
                 f"the audio is damaged or missing at {', '.join(places[:_PLACES_NAMED])}{more}; "
                 "silence was put in its place"
             )
-        if cut_short:
-            self.warnings.append(f"the file is cut short: it ends early, at {self._seconds:.1f} s")
+        if self._cut_short:
+            warnings.append(f"the file is cut short: it ends early, at {self._seconds:.1f} s")
+        return warnings
 
     def _play(self, frames: Iterator[av.AudioFrame | Lost]) -> Generator[Samples, None, bool]:
         """The present track's sound. Returns whether its file was cut short."""

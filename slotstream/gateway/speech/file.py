@@ -37,7 +37,10 @@ _READER_BYTES = 1 << 19
 
 
 class Recording:
-    """`blocks` are [channels, samples]. `glance` lets a short clip go without close listening."""
+    """`blocks` are [channels, samples], from `offset` samples on; the first may be empty.
+
+    `glance` lets a short clip go without close listening.
+    """
 
     def __init__(
         self,
@@ -47,9 +50,13 @@ class Recording:
         *,
         vad: bool,
         glance: bool,
+        offset: int = 0,
     ) -> None:
-        self._blocks = map(without_offset, blocks)
-        self._segmenters = [Segmenter(endpointing, channel) for channel in range(channels)]
+        self._blocks: Iterator[Samples] = (
+            without_offset(block) if block.size else block for block in blocks
+        )
+        self._offset = offset
+        self._segmenters = [Segmenter(endpointing, channel, offset) for channel in range(channels)]
         self._vads = [SileroVad() if vad else None for _ in range(channels)]
         self._glance = vad and glance and channels == 1
         self._longest = round(endpointing.longest * SAMPLE_RATE)
@@ -64,12 +71,17 @@ class Recording:
 
     def steps(self) -> Iterator[list[Window]]:
         """The windows that each block completes, so that hours of silence can be interrupted."""
+        for block in self._blocks:
+            if block.size:
+                self._blocks = itertools.chain([block], self._blocks)
+                break
+            yield []
         head = self._read_head()
         if 0 < sum(block.shape[1] for block in head) <= self._longest:
             clip = head[0][0] if len(head) == 1 else np.concatenate(head, axis=1)[0]
             if SileroVad().speaks_throughout(clip):
                 self._samples, self.ended = len(clip), True
-                yield [Window(clip, offset=0)]
+                yield [Window(clip, offset=self._offset)]
                 return
         for block in itertools.chain((head.pop(0) for _ in range(len(head))), self._blocks):
             self._samples += block.shape[1]
@@ -78,7 +90,7 @@ class Recording:
             yield self._release(min(segmenter.offset for segmenter in self._segmenters))
         self._hold(window for segmenter in self._segmenters if (window := segmenter.unfinished()))
         self.ended = True
-        yield self._release(self._samples)
+        yield self._release(self._offset + self._samples)
 
     def _read_head(self) -> list[Samples]:
         """Returns the blocks to glance at: all that fit in one window, and one more."""
@@ -118,7 +130,7 @@ async def transcribe_file(
         reader: _Reader = plain if plain else await request.read_media(calls, open_reader)
         request.stated_seconds = reader.stated_seconds
         seconds = reader.stated_seconds or size / _FEWEST_BYTES_A_SECOND
-        request.long = (reader.stated_seconds or 0) > _SHORT_SECONDS
+        request.long = options.excerpt.length(reader.stated_seconds or 0) > _SHORT_SECONDS
         await request.take_memory(_memory_bytes(seconds, reader.channels), until=calls)
         async with contextlib.aclosing(_File(request, adapter, reader, calls).events()) as events:
             async for event in events:
@@ -141,8 +153,9 @@ class _File:
         self._calls = calls
         options, endpointing = adapter.options, adapter.endpointing(live=False)
         glance = not options.word_timestamps
+        blocks, offset = options.excerpt.of(reader.blocks()), options.excerpt.offset
         self._recording = Recording(
-            reader.blocks(), reader.channels, endpointing, vad=options.vad, glance=glance
+            blocks, reader.channels, endpointing, vad=options.vad, glance=glance, offset=offset
         )
         self._transcriber = Transcriber(request, adapter, reader.channels)
         self._transcript = TranscriptBuilder(adapter, reader.channels)

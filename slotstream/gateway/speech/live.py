@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import grpc
 
 from slotstream.errors import SlotstreamError, invalid
+from slotstream.gateway.media.excerpt import Excerpt
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.requests.tasks import cancel
 from slotstream.gateway.speech.adapter import SpeechAdapter, WindowResult
@@ -29,6 +30,8 @@ def transcribe_live(
     """Checks the options at once, and gives every event after Started."""
     if adapter.options.split_channels or adapter.options.track is not None:
         raise invalid("live audio has one channel and one track: unset split_channels and track")
+    if adapter.options.excerpt != Excerpt():
+        raise invalid("live audio is transcribed whole: unset start_seconds and end_seconds")
     request.live = True
     if mode.committed_text:  # A pass that continues from given words cannot place timestamps.
         adapter.options.timestamps = False

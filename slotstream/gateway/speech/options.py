@@ -1,10 +1,12 @@
 """Checks a transcription's options against its model's spec, and reads the names of languages."""
 
+import math
 import re
 from dataclasses import dataclass
 
 from model_runtime.config import SpeechSpec
 from slotstream.errors import invalid
+from slotstream.gateway.media.excerpt import Excerpt
 from slotstream.gateway.models import ServedModel
 from slotstream.gateway.text.sampling_params import read_sampling_params
 from slotstream_protos.v1 import speech_pb2
@@ -65,6 +67,8 @@ class SpeechOptions:
         self.fallback = asked.fallback or not asked.HasField("fallback")
         self.split_channels = asked.split_channels
         self.track = asked.track if asked.HasField("track") else None
+        end = asked.end_seconds if asked.HasField("end_seconds") else math.inf
+        self.excerpt = Excerpt(asked.start_seconds, end)
 
 
 def language_name(code: str) -> str:

@@ -143,13 +143,13 @@ LIVE = Endpointing(15.0, 0.9, 0.25)
 class Segmenter:
     """Cuts one channel. Without probabilities, all of it is kept and cut where it is quietest."""
 
-    def __init__(self, endpointing: Endpointing, channel: int = 0) -> None:
+    def __init__(self, endpointing: Endpointing, channel: int = 0, offset: int = 0) -> None:
         self._endpointing = endpointing
         self._channel = channel
         self._samples: Samples = np.zeros(0, np.float32)
         self._probabilities: Samples = np.zeros(0, np.float32)
         self._measured = True
-        self.offset = 0  # no later window starts before this sample
+        self.offset = offset  # no later window starts before this sample
 
     def feed(self, samples: Samples, probabilities: Samples | None) -> list[Window]:
         self._samples = np.concatenate([self._samples, samples])

@@ -21,13 +21,13 @@ def read_prompt(model, text, **decoding):
     return BlipAdapter(model, CaptionOptions(prompts=[text], decoding=decoding)).prompts[0]
 
 
-def write(model, text, prompt="", step=1):
+def write(model, text, prompt="", step=1, **options):
     """The caption that comes of the tokens of `text`, when they arrive `step` at a time."""
     tokens = model.tokenizer.encode(text, add_special_tokens=False).ids
     parts = [tokens[start : start + step] for start in range(0, len(tokens), step)]
     responses = [DecodeResponse(tokens=part, logprobs=[-1] * len(part)) for part in parts]
     responses.append(DecodeResponse(finish=Finish(stopped=True, sum_logprob=-len(tokens) - 1)))
-    draft = CaptionDraft(BlipAdapter(model, CaptionOptions(prompts=[prompt])), window=0)
+    draft = CaptionDraft(BlipAdapter(model, CaptionOptions(prompts=[prompt], **options)), 0)
     deltas = [delta for response in responses if (delta := draft.add(response))]
     assert "".join(delta.text for delta in deltas) == draft.segment.text
     assert [token for delta in deltas for token in delta.token_ids] == tokens
@@ -68,6 +68,42 @@ def test_captions_are_spaced_as_a_person_writes(model, text, step):
 )
 def test_a_caption_begins_with_its_prompt_as_it_was_typed(model, prompt, continuation, caption):
     assert write(model, continuation, prompt) == caption
+
+
+@pytest.mark.parametrize("step", [1, 3])
+@pytest.mark.parametrize(
+    ("prompt", "continuation", "sentence"),
+    [
+        ("", "there is a cat on a bed", "A cat on a bed."),
+        ("", "there are two dogs, one asleep", "Two dogs, one asleep."),
+        ("", "there's an image of a map", "A map."),
+        ("", "this is a picture of a bus.", "A bus."),
+        ("", "there is a picture of a dog on the wall", "A picture of a dog on the wall."),
+        (
+            "",
+            "thermometer in a room where there is snow",
+            "Thermometer in a room where there is snow.",
+        ),
+        ("", "this island at night", "This island at night."),
+        ("", "a sign that says 'stop!'", "A sign that says 'stop!'"),
+        ("", "'open' sign, a door,", "'Open' sign, a door."),
+        ("", "3 t-shirts", "3 t-shirts."),
+        ("", "there is", ""),
+        ("a photograph of", "a cup", "A photograph of a cup."),
+        ("This is Anna", "'s cup", "Anna's cup."),
+    ],
+)
+def test_alt_text_is_a_sentence_without_an_empty_opening(
+    model, prompt, continuation, sentence, step
+):
+    assert write(model, continuation, prompt, step, alt_text=True) == sentence
+
+
+def test_alt_text_suppresses_the_invented_word(model):
+    [prompt] = BlipAdapter(model, CaptionOptions(alt_text=True)).prompts
+    by_hand = read_prompt(model, "", suppress_words=["arafed"]).params.suppressed
+    assert prompt.params.suppressed
+    assert all(phrase in by_hand for phrase in prompt.params.suppressed)
 
 
 def test_unknown_tokens_leave_no_text(model):

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import random_models
 from model_runtime.checkpoint import open_checkpoint
-from slotstream import Client, Retract, Segment, SlotstreamError
+from slotstream import Client, Retract, Segment, SlotstreamError, to_srt
 from slotstream.gateway.families.canary import CanaryAdapter, split_at_punctuation
 from slotstream.gateway.replicas.lease import ReplicaLease
 from slotstream.gateway.speech.segments import TimedWord, TokenSegment
@@ -18,6 +18,7 @@ from slotstream_protos.internal.decoder_pb2 import SamplingParams
 from tests.support import media
 from tests.support.speech import A, B, final_text, of_type, plain, wav
 from tests.support.stack import Stack
+from tests.support.subtitles import broken_limits, read_back
 
 # A random model's text is a guess, and it never ends by itself.
 BRIEF = {"max_new_tokens": 12, "fallback": False, "logprob_threshold": -100}
@@ -43,6 +44,13 @@ def toy(tmp_path_factory):
 def real():
     with serving("nvidia/canary-1b-v2", precision="int8") as server:
         yield server.client
+
+
+def test_a_translation_has_word_times_for_its_subtitles(toy):
+    asked = {"language": "en", "target_language": "de", "word_timestamps": True, **BRIEF}
+    transcript = toy.client.transcribe(media.SPEECH, **asked)
+    cues = read_back(to_srt(transcript.segments))
+    assert transcript.words and cues and not broken_limits(cues)
 
 
 def test_its_abilities_are_listed(toy):

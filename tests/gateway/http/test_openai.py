@@ -78,12 +78,20 @@ def test_a_stream_that_waits_gets_headers_and_heartbeats(serve, wired, expected,
     api.server.wait_idle()
 
 
-def test_each_format_holds_the_same_transcript(create, expected):
+def test_each_format_holds_the_same_transcript(create, expected, speech_client):
     assert "morning train" in expected.text
     assert create().text == expected.text
     assert create(model="", temperature=0, response_format="text") == f"{expected.text}\n"
-    assert create(response_format="srt") == to_srt(expected.segments)
-    assert create(response_format="vtt") == to_vtt(expected.segments)
+    timed = speech_client.transcribe(SPEECH, word_timestamps=True).segments
+    assert create(response_format="srt") == to_srt(timed)
+    rules = {"max_line_width": 30, "max_lines": 1, "min_gap": 0.2}
+    assert create(response_format="vtt", extra_body=rules) == to_vtt(timed, **rules)
+
+
+def test_text_and_subtitles_name_split_channels(create):
+    fields = {"split_channels": True, "channel_names": ["Ann"]}
+    assert create(response_format="text", extra_body=fields).startswith("Ann: The morning")
+    assert "\n[Ann] The morning" in create(response_format="srt", extra_body=fields)
 
 
 def test_verbose_json_fits_the_sdks_schema(create, expected):
@@ -152,6 +160,8 @@ def test_models_are_listed_under_every_name(speech_server):
         ({"response_format": "diarized_json"}, 400, "response_format", "verbose_json"),
         ({"response_format": "srt", "stream": True}, 400, "response_format", "streaming"),
         ({"timestamp_granularities": ["word"]}, 400, "timestamp_granularities", "verbose_json"),
+        ({"extra_body": {"max_duration": 0.5}}, 400, "max_duration", "at least the shortest"),
+        ({"extra_body": {"channel_names": ["Ann"]}}, 400, "channel_names", "split_channels"),
         ({"include": ["emotions"]}, 400, "include", "logprobs"),
         ({"include": ["logprobs"], "response_format": "srt"}, 400, "include", "json"),
         ({"known_speaker_names": ["Ann"]}, 400, "known_speaker_names", "not supported"),

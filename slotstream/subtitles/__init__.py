@@ -1,0 +1,9 @@
+"""Writes segments as SRT or WebVTT subtitles.
+
+`pieces` cuts text into what no line may split, `cuts` groups the pieces into lines and cues,
+`timing` puts the cues on the clock, and `formats` spells them.
+"""
+
+from slotstream.subtitles.writer import SubtitleWriter, to_srt, to_text, to_vtt
+
+__all__ = ["SubtitleWriter", "to_srt", "to_text", "to_vtt"]
