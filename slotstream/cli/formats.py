@@ -19,7 +19,11 @@ MaxLineWidth = Annotated[
 ]
 MaxLines = Annotated[int, Option(metavar="N", help="Lines in a cue.")]
 MinDuration = Annotated[
-    float, Option(metavar="SECONDS", show_default=False, help="The shortest cue. [default: 0.833]")
+    float | None,
+    Option(
+        metavar="SECONDS",
+        help="The shortest cue. [default: 0.833, or less for cues under 32 columns]",
+    ),
 ]
 MaxDuration = Annotated[float, Option(metavar="SECONDS", help="The longest cue.")]
 MinGap = Annotated[

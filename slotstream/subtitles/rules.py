@@ -7,6 +7,10 @@ from typing import TypedDict
 
 LINE_WIDTH = 42
 _FRAME = 1 / 24  # seconds; two of these are also two frames at any higher rate
+_MIN_DURATION = 20 * _FRAME
+# Cues of fewer columns come so fast that, shown for the usual time, they would fall ever further
+# behind the speech. Their default is shorter in proportion.
+_SMALL_CUE = 32
 _MOST_LINES = 10
 _MOST_SECONDS = 3600
 
@@ -15,7 +19,7 @@ class SubtitleOptions(TypedDict, total=False):
     """The keywords beside `max_line_width`. Times are in seconds."""
 
     max_lines: int
-    min_duration: float
+    min_duration: float | None
     max_duration: float
     min_gap: float
     max_chars_per_second: float
@@ -25,7 +29,7 @@ class SubtitleOptions(TypedDict, total=False):
 class SubtitleRules:
     max_line_width: int = LINE_WIDTH
     max_lines: int = 2
-    min_duration: float = 20 * _FRAME
+    min_duration: float | None = None  # None: 5/6 s, or less for a small cue
     max_duration: float = 7.0
     min_gap: float = 2 * _FRAME
     max_chars_per_second: float = 17.0
@@ -37,7 +41,7 @@ class SubtitleRules:
         if not 1 <= self.max_lines <= _MOST_LINES:
             raise ValueError(f"max_lines must be from 1 to {_MOST_LINES}")
         for name in ("min_duration", "max_duration", "min_gap"):
-            if not 0 <= getattr(self, name) <= _MOST_SECONDS:
+            if not 0 <= (getattr(self, name) or 0) <= _MOST_SECONDS:
                 raise ValueError(f"{name} must be from 0 to {_MOST_SECONDS} seconds")
         if self.longest < self.shortest:
             least = self.shortest / 1000
@@ -49,7 +53,8 @@ class SubtitleRules:
 
     @property
     def shortest(self) -> int:
-        return max(1, _rounded_up(self.min_duration))
+        usual = _MIN_DURATION * min(1, self.max_line_width * self.max_lines / _SMALL_CUE)
+        return max(1, _rounded_up(usual if self.min_duration is None else self.min_duration))
 
     @property
     def longest(self) -> int:

@@ -91,7 +91,7 @@ def test_subtitles_of_a_long_recording_are_fit_to_publish(speech_client, eval_da
     for write in (to_srt, to_vtt):
         cues = read_back(write(transcript.segments))
         lines = lines_of(cues)
-        assert broken_limits(cues) == []
+        assert cues[-1].end > 60 and broken_limits(cues) == []
         assert " ".join(lines).split() == transcript.text.split()
         assert sum(bool(WEAK_END.search(line)) for line in lines) <= 0.05 * len(lines)
         first = 0

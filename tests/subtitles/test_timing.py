@@ -37,7 +37,13 @@ def test_a_blank_too_short_to_rest_in_is_closed():
 
 def test_a_brief_cue_comes_early_rather_than_delay_the_next():
     first, second = spoken("Yes.", 5, pace=0.5), spoken("Unquestionably.", 5.5, pace=2)
-    assert times(first, second, max_lines=1, max_line_width=15) == [(4.582, 5.416), (5.5, 7.5)]
+    rules = {"max_lines": 1, "max_line_width": 15, "min_duration": 5 / 6}
+    assert times(first, second, **rules) == [(4.582, 5.416), (5.5, 7.5)]
+
+
+def test_small_cues_keep_up_with_the_speech():
+    speech = spoken(f"{SENTENCE} " * 20, pace=0.3)
+    assert times(speech, max_lines=1, max_line_width=10)[-1][1] < speech.end + 0.5
 
 
 def test_a_drawn_out_word_leaves_the_screen_in_time():

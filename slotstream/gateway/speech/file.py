@@ -52,9 +52,7 @@ class Recording:
         glance: bool,
         offset: int = 0,
     ) -> None:
-        self._blocks: Iterator[Samples] = (
-            without_offset(block) if block.size else block for block in blocks
-        )
+        self._blocks = (without_offset(block) if block.size else block for block in blocks)
         self._offset = offset
         self._segmenters = [Segmenter(endpointing, channel, offset) for channel in range(channels)]
         self._vads = [SileroVad() if vad else None for _ in range(channels)]
@@ -71,13 +69,10 @@ class Recording:
 
     def steps(self) -> Iterator[list[Window]]:
         """The windows that each block completes, so that hours of silence can be interrupted."""
-        for block in self._blocks:
-            if block.size:
-                self._blocks = itertools.chain([block], self._blocks)
-                break
+        while (block := next(self._blocks, None)) is not None and not block.size:
             yield []
-        head = self._read_head()
-        if 0 < sum(block.shape[1] for block in head) <= self._longest:
+        head = self._read_head([] if block is None else [block])
+        if self._glance and 0 < sum(block.shape[1] for block in head) <= self._longest:
             clip = head[0][0] if len(head) == 1 else np.concatenate(head, axis=1)[0]
             if SileroVad().speaks_throughout(clip):
                 self._samples, self.ended = len(clip), True
@@ -92,9 +87,8 @@ class Recording:
         self.ended = True
         yield self._release(self._offset + self._samples)
 
-    def _read_head(self) -> list[Samples]:
+    def _read_head(self, head: list[Samples]) -> list[Samples]:
         """Returns the blocks to glance at: all that fit in one window, and one more."""
-        head: list[Samples] = []
         while self._glance and sum(block.shape[1] for block in head) <= self._longest:
             if (block := next(self._blocks, None)) is None:
                 break
