@@ -203,5 +203,5 @@ def test_ray_up_puts_a_replica_on_each_machine_and_ray_down_cleans_up(machines):
     key = state.parents[1] / "user_key"  # `ray down` does not visit a listed worker.
     ssh = ["ssh", "-i", key, "-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", WORKER]
     subprocess.run([*ssh, "~/.slotstream/venv/bin/ray stop --force"], check=True)
-    eventually(lambda: all("ssh" in process.name() for process in living()), 30)
+    eventually(lambda: all("sshd" in " ".join(process.cmdline()) for process in living()), 30)
     assert not list(Path("/dev/shm").iterdir())
