@@ -36,19 +36,8 @@ def test_an_export_is_what_the_command_writes(
     exported = post(speech_server, "export", whole, format=format, name=str(SPEECH))
     flags = "--server", speech_server.address, "--word-timestamps", "--format", format
     _, written, _ = in_process(monkeypatch, capfd)("transcribe", SPEECH, *flags)
-    if format == "json":
-        assert cut_to(json.loads(written), exported.json()) == json.loads(written)
-    else:
-        assert exported.text == written
-
-
-def cut_to(model, value):
-    """Returns `value` with only the fields that `model` has."""
-    if isinstance(model, dict):
-        return {name: cut_to(part, value[name]) for name, part in model.items()}
-    if isinstance(model, list):
-        return [cut_to(*pair) for pair in zip(model, value, strict=True)]
-    return value
+    read = json.loads if format == "json" else str
+    assert read(exported.text) == read(written)
 
 
 @pytest.mark.parametrize(

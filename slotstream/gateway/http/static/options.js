@@ -25,23 +25,27 @@ export class Options {
       const served = models.filter((model) => model.kind === kind);
       fill(this.#fields[`${kind}_model`], served.map(({ id }) => new Option(id, id)));
     }
-    this.#fields.prompt.disabled = this.#fields.vision_model.disabled;
+    const { prompt, alt_text, vision_model } = this.#fields;
+    prompt.disabled = alt_text.disabled = vision_model.disabled;
     if (JSON.stringify(before) !== JSON.stringify(this.speechModel)) this.#showLanguages();
   }
 
   /** Returns the fields of a request for a "recording", an "image" or "live" audio. */
   read(kind) {
-    const { speech_model, language, task, vision_model, prompt } = this.#fields;
-    if (kind === "image") return { model: vision_model.value, prompt: prompt.value };
+    const { speech_model, language, task, vision_model, prompt, alt_text } = this.#fields;
+    if (kind === "image") {
+      return { model: vision_model.value, prompt: prompt.value, alt_text: alt_text.checked };
+    }
     return { model: speech_model.value, language: language.value, target_language: task.value };
   }
 
   /** Returns a copy with only the choices for this kind, set to an earlier request's. */
-  copy(kind, { model, language, target_language, prompt }) {
+  copy(kind, { model, language, target_language, prompt, alt_text }) {
     const copy = new Options();
     copy.offer(this.#models);
     copy.element.dataset.kind = kind;
     copy.#fields.prompt.value = prompt ?? "";
+    copy.#fields.alt_text.checked = alt_text;
     const chosen = { speech_model: model, vision_model: model, language, task: target_language };
     for (const [name, value] of Object.entries(chosen)) {
       select(copy.#fields[name], value);

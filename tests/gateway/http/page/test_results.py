@@ -1,6 +1,7 @@
 """What can be done with a result on the page: save it, copy it, play it, and come back to it."""
 
 import json
+import re
 import subprocess
 
 import numpy as np
@@ -11,7 +12,7 @@ from playwright.sync_api import expect
 from tests.support.calls import clip
 from tests.support.command import program
 from tests.support.media import SPEECH, TEXT_A, audio_bytes, clip_a, image_bytes, photo, silence
-from tests.support.page import HOST_NAME, choose, enter_key, finished, saved
+from tests.support.page import HOST_NAME, choose, enter_key, field, finished, saved
 from tests.support.stack import eventually
 
 
@@ -66,8 +67,10 @@ def test_the_page_works_over_tls_and_stores_no_key(visit, stack, tmp_path):
 
 def test_results_stay_over_a_reload_until_they_are_removed(visit, server):
     page = visit(server)
+    field(page, "alt_text").check()
     choose(page, "cup.png", image_bytes(photo()), "image/png")
     expect(finished(page).locator(".picture")).to_be_visible()
+    expect(page.locator(".final [dir]")).to_have_text(re.compile(r"^A .*coffee.*\.$"))
     choose(page, "train.wav", clip())
     subtitles = saved(finished(page), "SRT")
     shown = page.locator(".result :is(.name, .facts, .final)")
