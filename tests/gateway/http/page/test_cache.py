@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.calls import Upload, clip
+from tests.support.calls import Upload, clip, holding_slots
 from tests.support.media import audio_bytes, speech
 from tests.support.page import choose, enter_key, finished
 
@@ -66,21 +66,18 @@ def test_an_eviction_that_fails_says_why_and_can_be_tried_again(visit, two_live_
     assert list(api.requests()) == ["second"]
 
 
-def test_seven_files_take_turns_and_the_panel_stays_true(visit, serve, wired):
-    api = serve([wired])
-    api.evict(idle=True)
+def test_seven_files_take_turns_and_the_panel_stays_true(visit, serve, stack):
+    api, model = serve(), stack.models[0]
     page = visit(api.server)
-    wired.encoder.pause()
     files = [{"name": f"{n}.wav", "mimeType": "audio/wav", "buffer": clip(n)} for n in range(7)]
-    page.set_input_files("#files", files)
-    expect(page.locator(".cross-count")).to_have_text("3 of 8 leased")
-    assert api.stats().replicas[0].cache.cross_slots.leased == 3
-    waiting = page.locator(".result[data-state=waiting]")
-    expect(waiting.locator(".name")).to_have_text(["6.wav", "5.wav", "4.wav", "3.wav"])
-
-    for _ in range(3):
-        waiting.last.get_by_role("button", name="Cancel").click()
-    wired.encoder.resume()
+    with holding_slots(stack, stack.replica(model), model.self_slots):
+        page.set_input_files("#files", files)
+        expect(page.locator(".cross-count")).to_have_text("1 of 8 leased, 3 queued")
+        expect(page.locator(".self-count")).to_have_text("16 of 16 leased")
+        waiting = page.locator(".result[data-state=waiting]")
+        expect(waiting.locator(".name")).to_have_text(["6.wav", "5.wav", "4.wav", "3.wav"])
+        for _ in range(3):
+            waiting.last.get_by_role("button", name="Cancel").click()
     expect(page.locator(".result[data-state=done]")).to_have_count(4)
-    expect(page.locator(".cross-count")).to_have_text("0 of 8 leased")
+    expect(page.locator(".self-count")).to_have_text("0 of 16 leased")
     assert api.server.wait_idle().gateways[0].ended_requests == {"OK": 4}

@@ -39,6 +39,7 @@ def test_a_key_with_a_curly_quote_is_named_as_the_cause(visit, serve):
     says(page, "Ready", "^$")
 
 
+@pytest.mark.slow
 def test_a_stalled_server_is_told_from_one_that_is_gone(visit, stack, speech_server):
     with Wire(stack, speech_server.http_address) as wire:
         page = visit(wire)

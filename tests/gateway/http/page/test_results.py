@@ -95,6 +95,7 @@ def test_results_stay_over_a_reload_until_they_are_removed(visit, server):
     expect(page.locator(".name")).to_have_text(["cup.png"])
 
 
+@pytest.mark.slow
 def test_a_result_that_a_reload_cut_short_says_so_and_is_saved_as_partial(visit, speech_server):
     page = visit(speech_server)
     samples = np.tile(np.concatenate([clip_a(), silence(27)]), 30)
@@ -109,6 +110,7 @@ def test_a_result_that_a_reload_cut_short_says_so_and_is_saved_as_partial(visit,
     speech_server.wait_idle()
 
 
+@pytest.mark.slow
 def test_a_result_for_which_storage_has_no_room_says_so(visit, speech_server):
     page = visit(speech_server)
     page.evaluate(
