@@ -9,8 +9,9 @@ from slotstream.cli import batch, files, flags, formats
 from slotstream.cli.flags import OutputFormat
 from slotstream.cli.target import Target
 from slotstream.cli.terminal import json_line
-from slotstream.cli.transcripts import score, text_lines
+from slotstream.cli.transcripts import text_lines
 from slotstream.client.options import CaptionOptions
+from slotstream.client.records import score
 from slotstream.client.results import Collector
 
 

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
-from typing import Any
 
 from slotstream import subtitles
 from slotstream.cli.terminal import json_line, printable
-from slotstream.client.results import Done, Event, Segment, Started, Transcript, Turn, Word
+from slotstream.client.records import segment_record, transcript_record
+from slotstream.client.results import Done, Event, Segment, Started, Transcript, Turn
 from slotstream.subtitles.rules import SubtitleRules
-
-_SEGMENT_SCORES = ("avg_logprob", "no_speech_prob", "compression_ratio", "temperature")
 
 
 class TranscriptFormat(StrEnum):
@@ -38,18 +36,7 @@ class TranscriptFormatter:
             labelled = names is not None or any(segment.channel for segment in segments)
             turns = subtitles.to_text(segments, channel_names=names).splitlines()
             return text_lines(turns if labelled else [transcript.text])
-        return json_line(
-            {
-                "file": file,
-                "text": transcript.text,
-                "language": transcript.language,
-                "language_probability": score(transcript.language_probability),
-                "duration": round(transcript.duration, 3),
-                "segments": [_fields(segment) for segment in segments],
-                "finish_reason": transcript.finish_reason,
-                "warnings": transcript.warnings,
-            }
-        )
+        return json_line(transcript_record(file, transcript))
 
 
 class LiveFormatter:
@@ -80,32 +67,8 @@ class LiveFormatter:
     def _line(self, segment: Segment) -> str:
         if self._format is TranscriptFormat.TEXT:
             return text_lines([segment.text.strip()])
-        return json_line({"file": "-", **_fields(segment)})
+        return json_line({"file": "-", **segment_record(segment)})
 
 
 def text_lines(texts: Sequence[str]) -> str:
     return "".join(f"{printable(text)}\n" for text in texts)
-
-
-def score(value: float | None) -> float | None:
-    """Drops the digits that vary with the batch, so that two runs give the same file."""
-    return None if value is None else round(value, 2) + 0.0  # The sum turns -0.0 into 0.0.
-
-
-def _fields(segment: Segment) -> dict[str, Any]:
-    words = [
-        {"word": word.word, **_times(word), "probability": score(word.probability)}
-        for word in segment.words
-    ]
-    return {
-        **_times(segment),
-        "text": segment.text,
-        "channel": segment.channel,
-        "language": segment.language,
-        **{name: score(getattr(segment, name)) for name in _SEGMENT_SCORES},
-        "words": words,
-    }
-
-
-def _times(timed: Segment | Word) -> dict[str, float]:
-    return {"start": round(timed.start, 3), "end": round(timed.end, 3)}

@@ -1,8 +1,7 @@
 """Files that the page cannot make by itself: subtitles, JSON and thumbnails. No model runs."""
 
 import json
-from dataclasses import is_dataclass
-from typing import Any, BinaryIO, Literal
+from typing import BinaryIO, Literal
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from PIL import Image
@@ -10,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from model_runtime.priority import Priority, Ticket
 from slotstream import subtitles
+from slotstream.client.records import transcript_record
 from slotstream.client.results import Segment, Transcript, Word
 from slotstream.gateway.http import forms
 from slotstream.gateway.http.access import TheCaller, TheGateway
@@ -19,7 +19,6 @@ from slotstream.gateway.requests.budget import MediaCalls
 
 _Format = Literal["srt", "vtt", "json"]
 _MEDIA_TYPES = {"srt": "application/x-subrip", "vtt": "text/vtt", "json": "application/json"}
-_UNSAVED = {"request_id", "model", "id", "window", "seek", "tokens", "logprobs"}
 _TRANSCRIPT = TypeAdapter(Transcript)
 # An hour of speech with word times is about 1 MB.
 MAX_TRANSCRIPT_BYTES = 16 << 20
@@ -67,19 +66,8 @@ async def thumbnail(
 def _written(file: BinaryIO, format: _Format, name: str) -> str:
     transcript = _read(file)
     if format == "json":
-        return json.dumps({"file": name, **_as_saved(transcript)}, ensure_ascii=False) + "\n"
+        return json.dumps(transcript_record(name, transcript), ensure_ascii=False) + "\n"
     return (subtitles.to_srt if format == "srt" else subtitles.to_vtt)(transcript.segments)
-
-
-def _as_saved(value: Any, name: str = "") -> Any:
-    """Drops ids, tokens and the last digits, as the command does."""
-    if is_dataclass(value):
-        return {k: _as_saved(v, k) for k, v in vars(value).items() if k not in _UNSAVED}
-    if isinstance(value, list):
-        return [_as_saved(item) for item in value]
-    if isinstance(value, float):
-        return round(value, 3 if name in ("start", "end", "duration") else 2)
-    return value
 
 
 def _read(file: BinaryIO) -> Transcript:

@@ -1,7 +1,6 @@
 """Gives every failure OpenAI's error body and status, and cancels a call whose client is gone."""
 
 import asyncio
-from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -66,18 +65,17 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": body}
 
 
+def as_status(error: Exception) -> Exception:
+    """Gives the framework's own refusals the gRPC status under which they are counted."""
+    if not isinstance(error, HTTPException):
+        return error
+    return SlotstreamError(_CODES.get(error.status_code, StatusCode.INVALID_ARGUMENT), error.detail)
+
+
 async def _respond(request: Request, error: Exception) -> Response:
     call = f"{request.scope.get('method', 'GET')} {request.scope['path']}"
-    note = partial(request.app.state.gateway.note_failure, call, anonymous(request))
-    if isinstance(error, HTTPException):
-        note(
-            SlotstreamError(
-                _CODES.get(error.status_code, StatusCode.INVALID_ARGUMENT), error.detail
-            )
-        )
-    else:
-        error = note(error)
-    status, body = describe(error)
+    noted = request.app.state.gateway.note_failure(call, anonymous(request), as_status(error))
+    status, body = describe(error if isinstance(error, HTTPException) else noted)
     own = error.headers if isinstance(error, HTTPException) else None
     return JSONResponse(body, status, own or _HEADERS.get(status))
 

@@ -23,7 +23,13 @@ from slotstream.client.reports import Eviction, ReplicaStats, RunningRequest, Sl
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.core import Gateway
 from slotstream.gateway.http import errors, forms, replies
-from slotstream.gateway.http.access import TheCaller, TheGateway, authenticate, require_admin
+from slotstream.gateway.http.access import (
+    TheCaller,
+    TheGateway,
+    anonymous,
+    authenticate,
+    require_admin,
+)
 from slotstream_protos.v1 import admin_pb2
 from slotstream_protos.v1.events_pb2 import Event
 
@@ -117,6 +123,8 @@ async def live(socket: WebSocket, gateway: TheGateway) -> None:
             with gateway.open_socket():
                 await _transcribe_live(socket, gateway)
         except (SlotstreamError, HTTPException) as error:
+            caller = anonymous(socket)
+            gateway.note_socket_failure("GET /page/live", caller, errors.as_status(error))
             await socket.send_json({"type": "error", **errors.describe(error)[1]})
         await socket.close()
 

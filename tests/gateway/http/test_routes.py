@@ -149,7 +149,9 @@ def test_the_pages_routes_need_their_keys(strict):
 
     assert [statuses(key) for key in ("no", "sesame", "root")] == [(s, s) for s in (401, 403, 200)]
     assert web(strict).post("/page/transcribe").status_code == 401
+    before = strict.wait_idle().gateways[0].rejected_requests["UNAUTHENTICATED"]
     assert first_live_event(strict, key="no")["error"]["code"] == "invalid_api_key"
+    assert strict.wait_idle().gateways[0].rejected_requests["UNAUTHENTICATED"] == before + 1
     assert first_live_event(strict, key="sesame")["type"] == "started"
     assert strict.wait_idle().gateways[0].ended_requests["CANCELLED"] == 1
 
