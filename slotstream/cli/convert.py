@@ -72,6 +72,8 @@ def convert(
     if untimed and any(each.has_cues for each in wanted):
         count, first = len(untimed), untimed[0]
         say(f"saved without --word-timestamps, so cues are timed roughly: {count}, such as {first}")
+    for path in dict.fromkeys(path for path, result in results.values() if result.ignores_an_edit):
+        say(f'{path}: the whole "text" differs from the "segments" or "captions", which were used')
     for problem in problems:
         say(f"error: {problem}")
     if problems:
@@ -97,7 +99,7 @@ def _read_all(found: dict[Path, Path], problems: list[str]) -> dict[Path, tuple[
 def _named(name: Path, results: Sequence[SavedResult]) -> Iterator[tuple[Path, SavedResult]]:
     """One result is named after its file. Several are named as `--output-dir` would have done."""
     if len(results) == 1 and name.name != "-":
-        yield name.with_suffix("") if name.suffix in files.SAVED else name, results[0]
+        yield name.with_suffix("") if name.suffix.lower() in files.SAVED else name, results[0]
         return
     names = files.below_common_folder([Path(result.file) for result in results])
     for below, result in zip(names, results, strict=True):

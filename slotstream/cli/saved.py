@@ -3,12 +3,16 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from slotstream.client.results import Segment, Transcript, Word
 
 _SPACE = re.compile(r"\s*")
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese put no spaces between words.
+_UNSPACED = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef\U00020000-\U0003ffff]"
+)
 _LATEST_TIME = 1e9  # seconds
 
 
@@ -16,6 +20,7 @@ _LATEST_TIME = 1e9  # seconds
 class SavedResult:
     file: str  # the media that it was made from
     content: Transcript | list[str]  # The list holds captions.
+    text: str  # the record's own, which no format is made from
 
     @property
     def lacks_word_times(self) -> bool:
@@ -23,26 +28,41 @@ class SavedResult:
             return False
         return bool(self.content.text) and not self.content.words
 
+    @property
+    def ignores_an_edit(self) -> bool:
+        """Whether `text` may have been corrected in place of what the formats are made from."""
+        if isinstance(self.content, list):
+            return bool(self.text) and [self.text] != self.content[:1]
+        words = "".join(word.word for word in self.content.words)
+        own, segments, spoken = ("".join(t.split()) for t in (self.text, self.content.text, words))
+        return own not in ("", segments) and spoken in ("", segments)
+
 
 def read_saved(data: bytes) -> list[SavedResult]:
     """Returns a result for each input of the run. A ValueError says what is wrong with the data."""
     try:
-        records = list(_objects(data.decode("utf-8-sig")))
+        # Windows PowerShell's `>` writes UTF-16.
+        records = list(_objects(data.decode(json.detect_encoding(data))))
+    except UnicodeDecodeError:
+        raise ValueError("this is not JSON, or was not saved as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"this is not JSON: {error}") from None
     if not records:
         raise ValueError("the file is empty")
     if all(isinstance(record, dict) and "start" in record for record in records):
         records = [{"file": "-", "segments": records}]  # --live writes a segment on each line.
-    return [SavedResult(_get(record, "file", str, "-"), _content(record)) for record in records]
+    return [
+        SavedResult(_get(record, "file", str, "-"), _content(record), _get(record, "text", str, ""))
+        for record in records
+    ]
 
 
 def _objects(text: str) -> Iterator[Any]:
-    """One a line, or indented by another tool."""
+    """One a line, or indented or gathered in a list by another tool."""
     decoder, position = json.JSONDecoder(), 0
     while (space := _SPACE.match(text, position)) and space.end() < len(text):
         value, position = decoder.raw_decode(text, space.end())
-        yield value
+        yield from value if isinstance(value, list) else [value]
 
 
 def _content(record: dict[str, Any]) -> Transcript | list[str]:
@@ -51,6 +71,8 @@ def _content(record: dict[str, Any]) -> Transcript | list[str]:
     language = _get(record, "language", str, "")
     saved = enumerate(_get(record, "segments", list))
     segments = [_segment(number, fields, language) for number, fields in saved]
+    if "".join(segment.text for segment in segments).strip() != record.get("text"):
+        segments = [replace(segment, text=_spaced(segment.text)) for segment in segments]
     return Transcript(
         # From the segments, so that a correction made there reaches every format.
         text="".join(segment.text for segment in segments).strip(),
@@ -81,6 +103,11 @@ def _segment(number: int, fields: Any, language: str) -> Segment:
         channel=channel,
         language=_get(fields, "language", str, language),
     )
+
+
+def _spaced(text: str) -> str:
+    """Gives back the space before a segment, which is easily lost in a correction."""
+    return f" {text}" if text[:1].strip() and not _UNSPACED.search(text) else text
 
 
 def _time(fields: Any, name: str) -> float:

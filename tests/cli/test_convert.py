@@ -46,6 +46,33 @@ def test_a_correction_in_a_segment_reaches_the_subtitles(run, save):
     assert run("convert", edited, "--format", "srt") == (0, SRT, "")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_that_windows_saved_is_read(run, tmp_path, encoding):
+    saved = tmp_path / "A.JSON"
+    saved.write_text(json.dumps(TRANSCRIPT, indent=2), encoding, newline="\r\n")
+    assert run("convert", saved, "--output-dir", tmp_path)[0] == 0
+    assert (tmp_path / "A.txt").read_text() == "Good morning.\n"
+
+
+def test_results_that_another_tool_gathered_in_a_list_are_read(run, save):
+    assert run("convert", save([TRANSCRIPT])) == (0, "Good morning.\n", "")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "text"),
+    [(" Good", "morning.", "Good morning."), ("おはよう。", "8時です。", "おはよう。8時です。")],
+)
+def test_a_segment_that_was_typed_anew_does_not_run_into_the_last(run, save, first, second, text):
+    segments = [SEGMENT | {"text": first}, SEGMENT | {"text": second}]
+    assert run("convert", save(TRANSCRIPT | {"segments": segments}))[1] == f"{text}\n"
+
+
+@pytest.mark.parametrize("record", [TRANSCRIPT, CAPTION])
+def test_a_correction_in_the_whole_text_is_not_dropped_in_silence(run, save, record):
+    status, out, said = run("convert", save(record | {"text": "Corrected."}))
+    assert status == 0 and "Corrected" not in out and '"text" differs' in said
+
+
 def test_the_results_of_a_run_are_named_after_their_inputs_inside_the_folder(run, save, tmp_path):
     saved = save(TRANSCRIPT, TRANSCRIPT | {"file": "talks/../../b.mp3"})
     assert run("convert", saved)[1].splitlines()[0] == "talks/a.mp3: Good morning."
@@ -73,6 +100,7 @@ def test_captions_become_text_but_not_subtitles(run, save):
     [
         (b"", "is empty"),
         (b"RIFF\xff\xfe", "not JSON"),
+        ('{"text": "café"}'.encode("cp1252"), "not saved as UTF-8"),
         (b'{"segments": [', "not JSON"),
         (b"[1]", "not what --format json writes"),
         (b'{"text": "Hi"}', "'segments' is missing"),
