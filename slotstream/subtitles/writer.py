@@ -1,6 +1,5 @@
 """Writes a transcript's segments as subtitles, at once or as they arrive, or as labelled text."""
 
-import heapq
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -148,9 +147,6 @@ def to_text(segments: Iterable[Segment], *, channel_names: Sequence[str] | None 
 def _in_order(
     segments: Iterable[Segment], names: Sequence[str] | None
 ) -> tuple[list[Segment], Sequence[str] | None]:
-    """Interleaves the channels, each in its own order. The names are None if none is to be said."""
-    channels: dict[int, list[Segment]] = {}
-    for segment in segments:
-        channels.setdefault(segment.channel, []).append(segment)
-    ordered = list(heapq.merge(*channels.values(), key=attrgetter("start")))
-    return ordered, () if names is None and any(channels) else names
+    """Sorts the segments by their start. The names are None if none is to be said."""
+    ordered = sorted(segments, key=attrgetter("start"))
+    return ordered, () if names is None and any(each.channel for each in ordered) else names

@@ -41,7 +41,7 @@ def transcripts(draw, channels=1):
             clocks[channel] = start + length
         text, timed = "".join(word.word for word in words), words * draw(st.booleans())
         segments.append(segment(text, words[0].start, words[-1].end, words=timed, channel=channel))
-    return segments
+    return sorted(segments, key=lambda each: each.start)
 
 
 def letters(texts):

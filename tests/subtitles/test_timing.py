@@ -14,6 +14,10 @@ def times(*segments, **options):
     return [(cue.start, cue.end) for cue in read_back(to_srt(segments, **options))]
 
 
+def test_segments_that_are_given_out_of_order_keep_their_times():
+    assert times(segment(" Later.", 10, 12), segment(" First.", 0, 2)) == [(0, 2), (10, 12)]
+
+
 def test_cues_are_timed_by_their_words_or_else_by_their_share_of_the_text():
     uneven = spoken("Hello. _ _ _ Again.", pace=1)
     assert times(uneven) == [(0, 1), (4, 5)]
