@@ -48,7 +48,7 @@ def columns(text: str) -> int:
 def cut_into_pieces(segment: Segment, width: int, function_words: FunctionWords) -> list[Piece]:
     """None is wider than `width`. They are timed by the words, or else by their share of text."""
     text = plain(segment.text)
-    times = _letter_times(segment, _letters(text))
+    times = _letter_times(segment, text.replace(" ", ""))
     pieces: list[Piece] = []
     letter = 0
     for first, after in pairwise([0, *_breaks(text, segment.language), len(text)]):
@@ -146,13 +146,32 @@ def _letters(text: str) -> int:
     return len(text) - text.count(" ")
 
 
-def _letter_times(segment: Segment, letters: int) -> list[tuple[int, int]]:
-    spans = [(word.start, word.end, _letters(plain(word.word))) for word in segment.words]
-    if sum(count for _, _, count in spans) != letters:  # There are no words, or the text is edited.
-        spans = [(segment.start, segment.end, letters)]
+def _spans(segment: Segment, letters: str) -> list[tuple[float, float, int]]:
+    """Returns the start, the end and the number of letters of each word.
+
+    In edited text, all from the first change to the last is one span. So is text without words.
+    """
+    words = [plain(word.word).replace(" ", "") for word in segment.words]
+    spans = [(w.start, w.end, len(each)) for w, each in zip(segment.words, words, strict=True)]
+    if sum(map(len, words)) == len(letters):
+        return spans
+    first, after, begin, end = 0, len(words), 0, len(letters)
+    while first < after and letters.startswith(words[first], begin):
+        first, begin = first + 1, begin + len(words[first])
+    while first < after and letters.endswith(words[after - 1], begin, end):
+        after, end = after - 1, end - len(words[after - 1])
+    if first < after:
+        times = spans[first][0], spans[after - 1][1]
+    else:  # Nothing was replaced, so what was added lies between its neighbours.
+        left = spans[first - 1][1] if first else segment.start
+        times = left, spans[after][0] if after < len(spans) else segment.end
+    return [*spans[:first], (*times, end - begin), *spans[after:]]
+
+
+def _letter_times(segment: Segment, letters: str) -> list[tuple[int, int]]:
     return [
         pair
-        for start, end, count in spans
+        for start, end, count in _spans(segment, letters)
         if count
         for pair in pairwise(
             round(1000 * (start + (end - start) * index / count)) for index in range(count + 1)

@@ -14,6 +14,22 @@ def times(*segments, **options):
     return [(cue.start, cue.end) for cue in read_back(to_srt(segments, **options))]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Hi there. See you Ann.",
+        "Hello over there. See you Ann.",
+        "Hello there. See you Anne.",
+        "Hello there. See you soon, Ann.",
+        "Hello there. See Ann.",
+    ],
+)
+def test_a_correction_leaves_the_other_words_their_times(text):
+    heard = spoken("Hello there. _ _ _ _ _ _ _ _ See you Ann.", pace=0.5)
+    corrected = dataclasses.replace(heard, text=text)
+    assert times(corrected, max_chars_per_second=40) == [(0, 1), (5, 6.5)]
+
+
 def test_segments_that_are_given_out_of_order_keep_their_times():
     assert times(segment(" Later.", 10, 12), segment(" First.", 0, 2)) == [(0, 2), (10, 12)]
 
