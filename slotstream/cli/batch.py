@@ -57,10 +57,10 @@ class _ExistingOutputs:
                     f"warning: {path}: skipped, but {output} was made from {other};"
                     " name both in one run, or use another --output-dir"
                 )
-                break
-        else:
-            if noted and not (own and all(noted.values())):
-                self._unverified.append(f"{path}, for {next(iter(noted))}")
+                self.skipped += 1
+                return {}  # Or talk.mp3.srt and talk.mp3.vtt would be of different recordings.
+        if noted and not (own and all(noted.values())):
+            self._unverified.append(f"{path}, for {next(iter(noted))}")
         missing = {format: output for format, output in outputs.items() if output not in noted}
         self.skipped += not missing
         return missing

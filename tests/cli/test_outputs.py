@@ -87,6 +87,13 @@ def test_a_skip_for_another_inputs_output_is_told_and_a_moved_input_is_not(trans
     assert transcribe("january", *SKIPPING) == (0, "", SKIPPED)
 
 
+def test_no_format_is_added_to_the_outputs_of_another_input(transcribe, months):
+    assert transcribe("jan", *SKIPPING)[0] == 0
+    _, _, said = transcribe("feb", *SKIPPING, *FORMATS)
+    assert "was made from jan/1.wav" in said and said.endswith(SKIPPED)
+    assert list(texts(months / "out")) == ["1.wav.txt"]
+
+
 def test_an_output_of_unknown_origin_is_kept_and_only_missing_formats_are_made(transcribe, months):
     (out := months / "out").mkdir()
     (out / "1.wav.txt").write_text("corrected")
