@@ -108,6 +108,7 @@ class ReplicaLease:
     def release(self) -> None:
         """Gives the slots back. Whoever still waits on one of the calls gets ReplicaLost."""
         self._released = True
+        self._media = memoryview(b"")  # The holder's cancellation leaves this object in a cycle.
         self._replica.holders.discard(self.release)
         while self._waits:
             self._waits.pop().reschedule(0)

@@ -132,19 +132,22 @@ class Admission:
         self.check_open()
         if len(self.runs) + len(self.arrivals) < self._capacity:
             return
-        held: list[Arrival | RequestTask] = [*self.runs.values(), *self.arrivals]
-        held = [call for call in held if call not in self._displaced]
-        if len(held) < self._capacity:
+        # Not kept in a variable: gRPC holds on to a refusal's frames, and so would to every call.
+        if len(self._held()) < self._capacity:
             return
         self._metrics.refused.inc()
         message = f"the queue is full, with {self._capacity} requests"
-        if (displaced := _most_in_excess(held, caller)) is None:
+        if (displaced := _most_in_excess(self._held(), caller)) is None:
             raise SlotstreamError(
                 grpc.StatusCode.RESOURCE_EXHAUSTED, f"{message}; try again shortly"
             )
         self._displaced.add(displaced)
         message += ", and this client held more than its share; try again shortly"
         displaced.stop(SlotstreamError(grpc.StatusCode.RESOURCE_EXHAUSTED, message))
+
+    def _held(self) -> list[Arrival | RequestTask]:
+        calls: list[Arrival | RequestTask] = [*self.runs.values(), *self.arrivals]
+        return [call for call in calls if call not in self._displaced]
 
 
 def _most_in_excess(

@@ -13,6 +13,7 @@ from slotstream.gateway.auth import Caller
 from slotstream.gateway.requests import journal, uploads
 from slotstream.gateway.requests.request import Request
 from slotstream.gateway.requests.results import status_of
+from slotstream.gateway.requests.tasks import drop_cancellation
 from slotstream_protos.v1.events_pb2 import Event
 
 # Events that wait for a slow client before the pipeline does.
@@ -119,6 +120,7 @@ class RequestTask:
     def _end(self, task: asyncio.Task[Event]) -> None:
         request = self.request
         failure = asyncio.CancelledError() if task.cancelled() else task.exception()
+        drop_cancellation(task)
         if failure is not None and request.error is None:
             request.error = status_of(failure, f"request {request.id}")
         if self._timer:

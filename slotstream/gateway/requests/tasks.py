@@ -1,6 +1,7 @@
 """A request's concurrent work: tasks that stream their results."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
@@ -32,3 +33,12 @@ async def cancel(*tasks: asyncio.Task[Any]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+    for task in tasks:
+        drop_cancellation(task)
+
+
+def drop_cancellation(task: asyncio.Task[Any]) -> None:
+    """Frees the media in a cancelled task's frames, which it keeps until its error is raised."""
+    if task.cancelled():
+        with contextlib.suppress(asyncio.CancelledError):
+            task.result()

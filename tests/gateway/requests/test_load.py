@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import logging
 import socket
@@ -15,6 +16,7 @@ import pytest
 
 from benchmarks.flood import offer
 from slotstream import Client, Segment, SlotstreamError
+from slotstream.gateway.speech.windows import Window
 from slotstream.logs import JsonFormatter
 from tests.support.media import SPEECH, audio_bytes, clip_a, pcm16, speech
 from tests.support.stack import eventually
@@ -139,6 +141,22 @@ async def test_of_many_calls_at_once_the_excess_is_refused_and_few_threads_start
     assert len(media) <= 32
     assert server.gateway.budgets.threads.peak == server.gateway.budgets.threads.total
     await asyncio.to_thread(server.wait_idle)
+
+
+async def test_the_audio_of_cancelled_calls_is_freed_without_the_garbage_collector(served):
+    def windows():
+        return sum(type(each) is Window for each in gc.get_objects())
+
+    server, _ = served(max_requests=100)
+    gc.collect()
+    before = windows()
+    gc.disable()
+    try:
+        assert await offer(server.address, [SPEECH.read_bytes()], per_second=1500, seconds=0.1)
+        await asyncio.to_thread(server.wait_idle)
+        await asyncio.to_thread(eventually, lambda: windows() <= before + 2)
+    finally:
+        gc.enable()
 
 
 def test_long_recordings_wait_for_the_budget_leave_room_and_give_it_back(served):
