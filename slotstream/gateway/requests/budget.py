@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 _MEDIA_BYTES = 1 << 30
 _MOST_THREADS = 32
+_READ_AHEAD = 32  # clips
 # Not the default executor, in whose queue a short clip would wait behind long files.
 _media_threads = ThreadPoolExecutor(_MOST_THREADS, "media")
 
@@ -140,6 +142,9 @@ class MediaBudgets:
         self.memory = MediaMemory(memory_bytes)
         # More threads would only take the GIL from the event loop, and the cores from the models.
         self.threads = Budget(min(max(4, 2 * usable_cores()), _MOST_THREADS))
+        # For each model, the clips that are decoded before they have a slot. Decoding all of a
+        # flood at once would gain nothing, and would hold up the refusal of its excess.
+        self.read_ahead = defaultdict[str, Budget](lambda: Budget(_READ_AHEAD, 0.75, 0.5))
 
 
 class MediaCalls(contextlib.ExitStack):

@@ -67,6 +67,8 @@ class Request:
         self.error: SlotstreamError | None = None
         self._leases: set[ReplicaLease] = set()
         self._waits = 0
+        self._until_slot = contextlib.ExitStack()
+        self._turn_seconds = 0.0  # counts towards its first wait for slots
         self._token_counter = self._metrics.tokens.labels(self.model.name)
 
     @property
@@ -92,6 +94,16 @@ class Request:
             yield
         finally:
             self.stages[name] += time.monotonic() - began
+
+    async def wait_for_turn(self) -> None:
+        """Waits until a clip is near enough to a slot of its model to be decoded."""
+        began = time.monotonic()
+        with self._queued():
+            await self.budgets.read_ahead[self.model.name].take(1, self.ticket, self._until_slot)
+        self._turn_seconds = time.monotonic() - began
+
+    def end_turn(self) -> None:
+        self._until_slot.close()
 
     async def take_memory(self, size: int, until: contextlib.ExitStack) -> None:
         """Waits for its media's share of the budget. A request does so once."""
@@ -142,7 +154,7 @@ class Request:
             )
         key = self._media_key(media, full) if self.settings.reuse and not self.live else b""
         await self.wait_for_model()
-        queued_at = time.monotonic()
+        queued_at, self._turn_seconds = time.monotonic() - self._turn_seconds, 0.0
         with self._queued():
             replica = await self._router.choose(self.model.name, key, self.settings.replica_timeout)
         if self.error:
@@ -155,6 +167,7 @@ class Request:
         self._leases.add(lease)
         try:
             await lease.wait_for_slots()
+            self.end_turn()
             self._metrics.queue_wait.labels(self.model.name).observe(time.monotonic() - queued_at)
             yield lease
         finally:
@@ -163,6 +176,7 @@ class Request:
 
     def release_leases(self) -> None:
         """Frees every slot, so that none outlives the request, whatever was left running."""
+        self.end_turn()
         for lease in self._leases:
             lease.release()
 

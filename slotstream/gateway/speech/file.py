@@ -120,12 +120,16 @@ async def transcribe_file(
 
     with MediaCalls(request.budgets.threads) as calls:
         request.long = (size := file.seek(0, io.SEEK_END)) > _LARGE_FILE_BYTES
+        if not request.long:
+            await request.wait_for_turn()
         plain = None if options.track else PlainWavReader.open(file, limit)
         reader: _Reader = plain if plain else await request.read_media(calls, open_reader)
         request.stated_seconds = reader.stated_seconds
         seconds = reader.stated_seconds or size / _FEWEST_BYTES_A_SECOND
         if reader.stated_seconds:
             request.long = options.excerpt.length(reader.stated_seconds) > _SHORT_SECONDS
+        if request.long or not reader.stated_seconds:
+            request.end_turn()
         await request.take_memory(_memory_bytes(seconds, reader.channels), until=calls)
         async with contextlib.aclosing(_File(request, adapter, reader, calls).events()) as events:
             async for event in events:

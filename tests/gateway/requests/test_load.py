@@ -140,7 +140,9 @@ async def test_of_many_calls_at_once_the_excess_is_refused_and_few_threads_start
     media = [thread for thread in threading.enumerate() if thread.name.startswith("media")]
     assert len(media) <= 32
     assert server.gateway.budgets.threads.peak == server.gateway.budgets.threads.total
+    assert [each.peak for each in server.gateway.budgets.read_ahead.values()] == [24]
     await asyncio.to_thread(server.wait_idle)
+    assert not any(each.used for each in server.gateway.budgets.read_ahead.values())
 
 
 async def test_the_audio_of_cancelled_calls_is_freed_without_the_garbage_collector(served):
