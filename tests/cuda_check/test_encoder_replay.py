@@ -55,8 +55,8 @@ def test_replayed_batches_fill_their_slots_as_single_eager_windows_do(toy):
 def test_sizes_or_slots_frozen_by_capture_fail_the_self_test(canary, method, caplog):
     sound = getattr(canary.encoder, method)
 
-    def reads_on_the_host(first, second):
-        return sound(first, torch.from_numpy(second.numpy().copy()))
+    def reads_on_the_host(first, second, *rest):
+        return sound(first, torch.from_numpy(second.numpy().copy()), *rest)
 
     setattr(canary.encoder, method, reads_on_the_host)
     runner = use_graphs(canary)

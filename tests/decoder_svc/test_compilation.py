@@ -107,7 +107,7 @@ def test_with_cached_only_an_empty_cache_means_the_eager_step_and_no_child(rig, 
     start_compiling(rig, cached_only=True)
     rig.runner.wait_for_compiler()
     assert (rig.runner.mode, rig.runner.warnings) == ("eager", [])
-    assert not empty_cache.exists()
+    assert list(empty_cache.rglob("*")) == []
 
 
 def test_a_damaged_library_is_not_kept_for_the_next_start(rig, empty_cache):

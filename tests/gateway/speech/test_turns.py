@@ -129,7 +129,9 @@ def test_a_busy_machine_reads_only_recent_audio_and_shows_the_same_words(
     audio = np.concatenate([clip_a()[: -RATE // 4], clip_b()[RATE // 4 :]])
     microphone = Microphone(speech_client, language="en")
     for piece in np.array_split(audio, len(audio) // (RATE * 9 // 10)):
+        passes = len(read)
         microphone.say(piece)
+        eventually(lambda passes=passes: len(read) > passes)
         eventually(lambda: speech_client.list_requests()[0].state == "reading")
     microphone.close()
     assert plain(final_text(microphone.events)) == f"{A} {B}"
