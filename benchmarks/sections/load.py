@@ -177,7 +177,7 @@ async def _long_alone(machine: Machine, data: Data, long: Sample) -> Findings:
             stack.push_async_callback(server.stop)
             await server.start()
             await server.wait_until_compiled()
-        for n in 0, 1, 1, 0:
+        for n in (0, 1, 1, 0) * 2:
             seconds[n] += (await run_load(servers[n].transcribe, [long] * STREAMS, STREAMS)).seconds
     name = f"{STREAMS} long files alone, throughput to {conditions.commit(data.other_checkout)}"
     return Findings(targets=[target(name, 100 * seconds[1] / seconds[0], "at least", 100, "%")])

@@ -89,7 +89,10 @@ def _mends(adapter: SpeechAdapter, second: WindowResult, first: WindowResult, do
         return False
     found = sum(coverage.letters(each.text) for each in _texts(adapter, second))
     skips_too = any(its.written is not None for its in second.doubts)
-    return skips_too or found - doubt.written >= max(_MORE_LETTERS, _MORE_SHARE * found)
+    # Other text may have filled the stretch's time, with as many letters.
+    tokens, earlier = second.text()[0], set(first.text()[0])
+    is_new = sum(token in earlier for token in tokens) < len(tokens) / 2
+    return skips_too or is_new or found - doubt.written >= max(_MORE_LETTERS, _MORE_SHARE * found)
 
 
 def _is_sound(result: WindowResult) -> bool:

@@ -48,6 +48,16 @@ def test_speech_that_the_prompt_quotes_is_written_in_its_place(base, clip, word_
     assert times == sorted(times)
 
 
+def test_a_quoted_sentence_is_written_though_other_text_of_its_length_took_its_place(base, clip):
+    quoted = (
+        "Apomorphine is not allied in physiological action to morphine and may be given in cases"
+        " of narcotic poisoning."
+    )
+    audio = wav(clip("1998-15444-0009"), silence(0.5), clip("367-130732-0004"))
+    text = plain(base.transcribe(audio, prompt=quoted, language="en").text)
+    assert text.count("narcotic poisoning") == text.count("about this restaurant") == 1
+
+
 @pytest.mark.parametrize("committed_text", [False, True])
 def test_live_speech_that_the_prompt_quotes_is_written(base, committed_text):
     samples = np.concatenate([clip_a(), silence(0.2), clip_b()])
