@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+import tempfile
 import time
 
 import pytest
@@ -29,8 +30,9 @@ class RedisServer:
 
     def start(self):
         command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self._port), "--save", ""]
+        self._folder = tempfile.TemporaryDirectory()  # A replica writes files whatever `save` says.
         self.process = subprocess.Popen(
-            [*command, "--requirepass", PASSWORD], stdout=subprocess.DEVNULL
+            [*command, "--requirepass", PASSWORD], stdout=subprocess.DEVNULL, cwd=self._folder.name
         )
         while True:
             try:
@@ -43,3 +45,4 @@ class RedisServer:
     def stop(self):
         self.process.kill()
         self.process.wait()
+        self._folder.cleanup()
