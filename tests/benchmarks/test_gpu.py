@@ -7,9 +7,8 @@ import pytest
 from tests.test_families import ROOT
 
 
-@pytest.mark.parametrize(
-    "models", [["turbo"], pytest.param(["large-v3", "canary", "blip"], marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("models", [["turbo"], ["large-v3", "canary", "blip"]])
 def test_the_gpu_benchmark_runs_on_a_cpu(models):
     command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--seconds", "1", *models]
     ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)

@@ -23,7 +23,9 @@ def assert_equal_alone_and_mixed(rig, oracle, windows, requests):
     return expected
 
 
-@pytest.mark.parametrize("name", ["openai/whisper-tiny", "openai/whisper-tiny.en"])
+@pytest.mark.parametrize(
+    "name", ["openai/whisper-tiny", pytest.param("openai/whisper-tiny.en", marks=pytest.mark.slow)]
+)
 def test_whisper(name):
     try:
         open_checkpoint(name)
@@ -50,6 +52,7 @@ def test_whisper(name):
     assert whole[0].tolist() == expected[0]
 
 
+@pytest.mark.slow
 def test_blip():
     rig = Rig("Salesforce/blip-image-captioning-large", slots=2, self_slots=16)
     oracle, tokenizer = Oracle(rig.checkpoint), rig.checkpoint.tokenizer

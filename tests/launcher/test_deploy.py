@@ -173,6 +173,7 @@ def machines():
         node.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.isolated
 def test_ray_up_puts_a_replica_on_each_machine_and_ray_down_cleans_up(machines):
     ray, state = machines
