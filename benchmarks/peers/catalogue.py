@@ -79,6 +79,6 @@ TRANSFORMERS = Peer(
 TRANSFORMERS_CANARY = Peer(
     "transformers",
     "with_transformers_canary",
-    lambda: (Path(sys.executable), open_checkpoint(CANARY).folder.path),
+    lambda: (Path(sys.executable), install.with_chat_template(CANARY)),
     _PLAIN + _BATCHED,
 )

@@ -7,6 +7,8 @@ import sys
 import venv
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
+
 from model_runtime.checkpoint import open_checkpoint
 
 ROOT = Path(__file__).parents[2]
@@ -61,6 +63,13 @@ def openvino_model(source: str) -> Path:
 
 def openvino_blip(source: str) -> Path:
     return _convert(source, "openvino", ["python", "-m", "benchmarks.peers.export_blip"])
+
+
+def with_chat_template(source: str) -> Path:
+    """The checkpoint's folder, with the prompt template that only transformers reads."""
+    folder = open_checkpoint(source).folder.path
+    hf_hub_download(source, "chat_template.jinja", revision=folder.name)
+    return folder
 
 
 def _convert(source: str, form: str, command: list[str]) -> Path:
