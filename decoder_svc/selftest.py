@@ -87,6 +87,8 @@ def _difference(ours: SamplerOutput, theirs: SamplerOutput) -> float:
     """The largest error in a token's log-probability. Near ties may come in either order."""
     known, lowest = dict(theirs.best), theirs.best[-1][1]
     ranked = [(one[1], other[1]) for one, other in zip(ours.best, theirs.best, strict=True)]
-    best = [(ours.token, ours.logprob), *ours.best]
+    # The rows are greedy. `logprob` is among fewer tokens than `best`, so it has its own pair.
+    best = [(ours.token, ours.best[0][1]), *ours.best]
     by_token = [(logprob, known.get(token, lowest)) for token, logprob in best]
-    return torch.tensor(ranked + by_token).diff().abs().max().item()
+    pairs = [(ours.logprob, theirs.logprob), *ranked, *by_token]
+    return torch.tensor(pairs).diff().abs().max().item()

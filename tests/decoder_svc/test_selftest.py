@@ -1,5 +1,7 @@
 """The start-up check of a compiled or captured step."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -38,6 +40,13 @@ def test_a_sound_step_passes_and_no_leased_slot_is_touched(state):
     assert all((slots.view(torch.int8) == -1).all() for slots in leased)
 
 
+def test_a_sound_step_passes_when_the_suppressed_tokens_are_likely(state):
+    """A token's own log-probability is then far from its entry in the list of the best."""
+    processors = replace(state.processors, suppressed=state.processors.suppressed.clone())
+    processors.suppressed[:, ::2] = -torch.inf
+    check(step, replace(state, processors=processors), 3)
+
+
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("field", ["token", "position", "self_slot", "cross_slot", "cross_length"])
 def test_a_step_that_ignores_a_field_of_its_rows_fails(state, field, count):
@@ -59,6 +68,17 @@ def test_a_step_that_gives_the_right_scores_to_the_wrong_tokens_fails(state, col
     def faulty(state, inputs):
         outputs = step(state, inputs)
         outputs[:, columns] += 1
+        return outputs
+
+    with pytest.raises(SelfTestError):
+        check(faulty, state, 3)
+
+
+@pytest.mark.parametrize("column", [1, 3 + BEST])
+def test_a_step_that_gives_a_wrong_log_probability_fails(state, column):
+    def faulty(state, inputs):
+        outputs = step(state, inputs)
+        outputs[:, column] -= 0.2
         return outputs
 
     with pytest.raises(SelfTestError):
