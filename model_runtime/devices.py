@@ -3,6 +3,7 @@
 import functools
 import gc
 import logging
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from model_runtime.config import CudaProbe, KernelsChoice, ReplicaConfig, Startu
 from model_runtime.machine import return_freed_memory, usable_cores
 
 log = logging.getLogger(__name__)
+
+_collecting = threading.Lock()
 
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _AVX2 = ("avx2", "fma3", "f16c")
@@ -151,7 +154,8 @@ def compute_thread(
 
 def release_memory() -> None:
     """Gives back what a stopped service has left in a process that goes on."""
-    gc.collect()
+    with _collecting:  # A collection does nothing while another thread is in one.
+        gc.collect()
     return_freed_memory()
     torch.cuda.empty_cache()
 
