@@ -142,7 +142,8 @@ class CacheWriter:
     async def close(self) -> None:
         if self._receiver:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._outbox.join(), timeout=1)
+                async with asyncio.timeout(1):
+                    await self._outbox.join()
             self._receiver.cancel()
             await asyncio.wait([self._receiver])
         await self._inbox.aclose()

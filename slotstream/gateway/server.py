@@ -99,7 +99,8 @@ class RunningGateway:
         ]
         if self._shares_ports:  # Once it listens, it gets clients that the others could serve.
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._ready.wait(), _JOIN_SECONDS)
+                async with asyncio.timeout(_JOIN_SECONDS):
+                    await self._ready.wait()
         await self._listen()
 
     async def wait_ready(self) -> None:

@@ -81,7 +81,8 @@ class SupervisedGateway(Supervised):
         """Calls the gateway, unless it is away or silent: then it is being replaced."""
         if self._worker is not None:
             with contextlib.suppress(WorkerLost, TimeoutError):
-                return await asyncio.wait_for(self._worker.call(method, *arguments), seconds)
+                async with asyncio.timeout(seconds):
+                    return await self._worker.call(method, *arguments)
         return None
 
     async def drain(self) -> None:

@@ -58,7 +58,8 @@ class Supervisor:
             for model in self.models:
                 model.follow(reports or ())
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _PUBLISH_SECONDS)
+                async with asyncio.timeout(_PUBLISH_SECONDS):
+                    await self._changed.wait()
 
     async def wait_warm(self) -> None:
         """Returns once each model of the start is served, by every replica that has room."""

@@ -31,6 +31,9 @@ class Supervised:
         self._failed_starts = 0  # in a row
 
     async def _back_off(self) -> None:
+        # A worker's clean-up can swallow a cancellation, and its loop must end all the same.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError
         await asyncio.sleep(min(2.0 ** min(self._failed_starts, 6) - 1, 30.0))
 
 
@@ -40,7 +43,8 @@ async def probe_until_hung(
     period, missed = hang_seconds / _PROBES, 0
     while missed < _PROBES:
         try:
-            await asyncio.wait_for(probe(), period)
+            async with asyncio.timeout(period):
+                await probe()
             missed = 0
         except TimeoutError:
             missed += 1

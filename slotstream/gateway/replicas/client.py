@@ -145,6 +145,7 @@ class ReplicaClient:
         )
         for _ in range(_IDLE_INTERVALS):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._suspected.wait(), _PROBE_INTERVAL)
+                async with asyncio.timeout(_PROBE_INTERVAL):
+                    await self._suspected.wait()
             if self._used or self._suspected.is_set():
                 return

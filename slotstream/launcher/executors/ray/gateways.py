@@ -30,7 +30,8 @@ class NodeGateway(SupervisedGateway):
         """Learns its node from the actor, if one has outlived the last supervisor."""
         with contextlib.suppress(ValueError, TimeoutError, WorkerLost):
             actor = ActorHandle(await asyncio.to_thread(ray.get_actor, self.name), self.name)
-            self.node = await asyncio.wait_for(actor.call("node"), self._settings.hang_seconds)
+            async with asyncio.timeout(self._settings.hang_seconds):
+                self.node = await actor.call("node")
 
     async def run(self) -> NoReturn:
         while True:
