@@ -4,7 +4,8 @@ import pickle
 import pytest
 
 from model_runtime.config import StartupError
-from slotstream.settings import Settings, load_settings
+from slotstream.settings import Settings
+from slotstream.settings_loader import load_settings
 
 CLEAN = """\
 port: 6000

@@ -18,7 +18,8 @@ from pydantic.fields import FieldInfo
 from model_runtime.config import StartupError
 from slotstream.cli.terminal import FAILED, print_table, say
 from slotstream.logs import JsonFormatter, log_to_stderr
-from slotstream.settings import Settings, load_settings
+from slotstream.settings import Settings
+from slotstream.settings_loader import load_settings
 
 logger = logging.getLogger(__name__)
 

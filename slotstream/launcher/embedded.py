@@ -16,7 +16,8 @@ from slotstream.launcher.executors.thread import ThreadExecutor
 from slotstream.launcher.plan import PlacementPlan
 from slotstream.launcher.supervisor import Supervisor
 from slotstream.launcher.watch import first_of, report_failures
-from slotstream.settings import ModelEntry, Settings, load_settings
+from slotstream.settings import ModelEntry, Settings
+from slotstream.settings_loader import load_settings
 from slotstream_protos.transport import IN_PROCESS
 
 # Cross slots on a CPU, unless set: half a server's, since the pool counts against its host.

@@ -1,7 +1,8 @@
 import re
 from pathlib import Path
 
-from slotstream.settings import Settings, load_settings
+from slotstream.settings import Settings
+from slotstream.settings_loader import load_settings
 
 SETTINGS = (Path(__file__).parents[2] / "docs/cli.md").read_text().partition("\n## Settings\n")[2]
 ROWS = dict(re.findall(r"^\| `(\w+)` \| (.+?) \|", SETTINGS, re.MULTILINE))

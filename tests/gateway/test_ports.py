@@ -4,7 +4,7 @@ import pytest
 
 from model_runtime.config import StartupError
 from slotstream.gateway import ports
-from slotstream.settings import load_settings
+from slotstream.settings_loader import load_settings
 
 
 def test_reserved_ports_admit_gateways_but_no_other_server_even_before_one_listens():

@@ -19,7 +19,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from model_runtime.machine import cache_folder
 from slotstream import Client, SlotstreamError
-from slotstream.settings import load_settings
+from slotstream.settings_loader import load_settings
 from tests.support.processes import (
     MODEL,
     ROOT,

@@ -21,7 +21,7 @@ from slotstream.launcher.executors.process import ProcessExecutor, child_process
 from slotstream.launcher.executors.thread import ThreadExecutor
 from slotstream.launcher.plan import PlacementPlan, spread
 from slotstream.launcher.supervisor import Supervisor
-from slotstream.settings import load_settings
+from slotstream.settings_loader import load_settings
 from tests.support.processes import MODEL, SPEECH
 from tests.support.workers import ToyWorker
 

@@ -10,7 +10,7 @@ import pytest
 
 from slotstream.launcher import preflight
 from slotstream.launcher.executors.ray.session import private_ray
-from slotstream.settings import load_settings
+from slotstream.settings_loader import load_settings
 
 pytestmark = pytest.mark.cuda_check
 

@@ -7,7 +7,8 @@ import typer
 
 from slotstream.cli import app
 from slotstream.launcher import preflight
-from slotstream.settings import Settings, load_settings
+from slotstream.settings import Settings
+from slotstream.settings_loader import load_settings
 from tests.support.processes import TINY, free_port, slotstream, the_error
 
 NO_SUCH_MODEL = ("--model", "nobody/no-such-model")

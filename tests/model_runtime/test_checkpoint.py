@@ -14,7 +14,7 @@ from model_runtime.config import StartupError
 from slotstream.gateway.models import ServedModel
 from slotstream.gateway.speech.options import SpeechOptions
 from slotstream.launcher.preflight import fetch_models
-from slotstream.settings import load_settings
+from slotstream.settings_loader import load_settings
 from slotstream_protos.v1.speech_pb2 import TranscribeOptions
 from tests.support.media import RATE, TEXT_A, clip_a
 

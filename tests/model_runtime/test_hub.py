@@ -68,7 +68,7 @@ def test_a_revision_can_be_named(hub, files):
 def test_every_node_of_a_cluster_is_given_the_commit_that_the_launcher_found(hub, files):
     commit = hub.add("lab/swedish", files)
     plan = (
-        "from slotstream.launcher import preflight as p; from slotstream.settings import *;"
+        "from slotstream.launcher import preflight as p; from slotstream.settings_loader import *;"
         "s = load_settings(models='lab/swedish', ray_address='auto');"
         "print(p.plan_for_cluster(s, p.ClusterSize(1, 0, 0))[1].replicas[0].config.source)"
     )
