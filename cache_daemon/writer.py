@@ -13,7 +13,7 @@ from cache_daemon.kv_cache import KVCache, map_kv_cache
 from model_runtime.config import StartupError
 from model_runtime.devices import Runtime
 from model_runtime.priority import Priority
-from model_runtime.tasks import spawn
+from model_runtime.tasks import spawn, wait_at_most
 from slotstream_protos.internal import cache_pb2, cache_pb2_grpc
 from slotstream_protos.internal.cache_pb2 import DaemonMessage, WriterMessage
 from slotstream_protos.transport import CallFailed, DirectLink, connect, is_in_process
@@ -141,9 +141,7 @@ class CacheWriter:
 
     async def close(self) -> None:
         if self._receiver:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(1):
-                    await self._outbox.join()
+            await wait_at_most(1, self._outbox.join())
             self._receiver.cancel()
             await asyncio.wait([self._receiver])
         await self._inbox.aclose()

@@ -1,9 +1,10 @@
 """A service's background work: tasks whose failure is noticed, and how long it has computed."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,13 @@ def spawn(
     task = asyncio.create_task(work, name=name)
     task.add_done_callback(report)
     return task
+
+
+async def wait_at_most(seconds: float, work: Awaitable[object]) -> None:
+    """Gives up in silence. Unlike Python 3.11's `wait_for`, it never swallows a cancellation."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await work
 
 
 class Activity:

@@ -14,6 +14,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from model_runtime.config import StartupError
+from model_runtime.tasks import wait_at_most
 from slotstream.gateway.requests.uploads import (
     MAX_APPEND_BYTES,
     MAX_MESSAGE_BYTES,
@@ -188,9 +189,7 @@ class HttpServer(uvicorn.Server):
         """Renews the Date header each second. uvicorn's own would wake ten times as often."""
         while not self._stopping.is_set():
             await self.on_tick(0)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(1):
-                    await self._stopping.wait()
+            await wait_at_most(1, self._stopping.wait())
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

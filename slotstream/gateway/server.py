@@ -9,7 +9,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from model_runtime.machine import return_freed_memory
-from model_runtime.tasks import spawn
+from model_runtime.tasks import spawn, wait_at_most
 from slotstream.gateway import ports, rpc
 from slotstream.gateway.cluster.directory import Directory, open_directory
 from slotstream.gateway.cluster.folder import FolderDirectory
@@ -98,9 +98,7 @@ class RunningGateway:
             spawn(self._keep_reporting(), "the health loop", self._break),
         ]
         if self._shares_ports:  # Once it listens, it gets clients that the others could serve.
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_JOIN_SECONDS):
-                    await self._ready.wait()
+            await wait_at_most(_JOIN_SECONDS, self._ready.wait())
         await self._listen()
 
     async def wait_ready(self) -> None:

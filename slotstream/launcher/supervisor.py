@@ -1,7 +1,6 @@
 """Runs the replicas of the models that are wanted, and publishes their addresses."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import time
@@ -9,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
+from model_runtime.tasks import wait_at_most
 from slotstream.gateway.cluster.directory import GatewayRecord, ReplicaRecord
 from slotstream.launcher.executors import Executor
 from slotstream.launcher.lifecycle import ModelLifecycle
@@ -57,9 +57,7 @@ class Supervisor:
             reports = await exchange([record for each in self.models for record in each.records()])
             for model in self.models:
                 model.follow(reports or ())
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PUBLISH_SECONDS):
-                    await self._changed.wait()
+            await wait_at_most(_PUBLISH_SECONDS, self._changed.wait())
 
     async def wait_warm(self) -> None:
         """Returns once each model of the start is served, by every replica that has room."""

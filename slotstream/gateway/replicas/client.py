@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import grpc
 
-from model_runtime.tasks import spawn
+from model_runtime.tasks import spawn, wait_at_most
 from slotstream.errors import SlotstreamError
 from slotstream.gateway.cluster.directory import ReplicaRecord
 from slotstream_protos.internal import cache_pb2, decoder_pb2, encoder_pb2
@@ -144,8 +144,6 @@ class ReplicaClient:
             self.holders or self.stats.cache.cross_slots.leased or not self.stats.ready
         )
         for _ in range(_IDLE_INTERVALS):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PROBE_INTERVAL):
-                    await self._suspected.wait()
+            await wait_at_most(_PROBE_INTERVAL, self._suspected.wait())
             if self._used or self._suspected.is_set():
                 return

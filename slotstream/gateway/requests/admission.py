@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 import grpc
 
+from model_runtime.tasks import wait_at_most
 from slotstream.errors import SlotstreamError, invalid
 from slotstream.gateway.admin.metrics import Metrics
 from slotstream.gateway.auth import Caller
@@ -163,9 +164,7 @@ def _most_in_excess(
 async def stop_all(calls: Sequence[Arrival | RequestTask], error: SlotstreamError) -> None:
     for call in calls:
         call.stop(error)
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_CLEAN_UP_SECONDS):
-            await _ended(calls)
+    await wait_at_most(_CLEAN_UP_SECONDS, _ended(calls))
 
 
 async def _ended(calls: Iterable[Arrival | RequestTask]) -> None:
